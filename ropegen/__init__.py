@@ -1,0 +1,1 @@
+"""Generates exact, fast and verified rotary position embeddings for MLX."""

@@ -1,0 +1,1 @@
+"""From real models to variants, and from variants back into loaded models."""
