@@ -1,5 +1,6 @@
 """Turns a TOML file into a validated project."""
 
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,7 +10,7 @@ from pydantic import Field, StrictStr, field_validator
 
 from ropegen.errors import InputError
 from ropegen.files import read_input
-from ropegen.schema import Table, parse
+from ropegen.schema import Table, parse, suggest
 from ropegen.spec import Spec, check_names
 
 PYPROJECT = "pyproject.toml"
@@ -99,3 +100,52 @@ def load(path: Path | None) -> Project:
     output = path.parent / settings.output
     backends = tuple(dict.fromkeys(settings.backends))
     return Project(str(path), output, backends, settings.variants)
+
+
+def from_flags(
+    head_dims: Sequence[float],
+    max_lens: Sequence[float],
+    keys: Mapping[str, object],
+    name: str | None,
+    output: Path,
+    backends: tuple[Backend, ...],
+) -> Project:
+    """A variant for each pair of a head_dim and a max_len, all with the other `keys`."""
+    source = "the command line"
+    if not (head_dims and max_lens):
+        raise InputError(
+            f"{source}: give both --head-dim and --max-len, or use a configuration"
+        )
+    specs = [
+        parse(Spec, {"head_dim": head_dim, "max_len": max_len, **keys}, source)
+        for head_dim in dict.fromkeys(head_dims)
+        for max_len in dict.fromkeys(max_lens)
+    ]
+    if name is not None and len(specs) > 1:
+        raise InputError(
+            f"{source}: --name fits one variant, not {len(specs)}; drop it"
+        )
+    variants = {
+        f"rope_d{spec.head_dim}_l{spec.max_len}" if name is None else name: spec
+        for spec in specs
+    }
+    parse(Settings, {"variants": variants}, source)
+    return Project(source, output, backends, variants, from_flags=True)
+
+
+def select(known: Collection[str], names: Sequence[str], source: str) -> list[str]:
+    """The variants that a command was given, or all of them."""
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"{source}: no variant {name!r}; {suggest(name, list(known))}"
+            )
+    return list(dict.fromkeys(names or known))
+
+
+def output_folder(path: Path | None) -> Path:
+    """Where the generated files are, with or without a configuration."""
+    path = path or nearest_pyproject()
+    if path is None:
+        return Path(Settings().output)
+    return path.parent / parse_settings(read_input(path), path).output

@@ -1,0 +1,3 @@
+from ropegen.cli import main
+
+main(prog_name="ropegen")

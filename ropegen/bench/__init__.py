@@ -1,0 +1,1 @@
+"""Times variants beside their peers."""

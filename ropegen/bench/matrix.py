@@ -1,0 +1,95 @@
+"""Which calls are timed."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ropegen.spec import Spec
+
+DTYPES = ("bfloat16", "float32", "float16")
+QUICK_CASES = 18
+
+_YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
+SUITE = {
+    name: Spec.model_validate(keys)
+    for name, keys in {
+        "d128_long": {"head_dim": 128, "max_len": 131072, "base": 500000},
+        "d64": {"head_dim": 64, "max_len": 8192},
+        "d128_interleaved": {
+            "head_dim": 128,
+            "max_len": 2**24,
+            "layout": "interleaved",
+        },
+        "d80_partial": {"head_dim": 80, "rotary_dim": 32, "max_len": 8192},
+        "d64_yarn": {
+            "head_dim": 64,
+            "max_len": 131072,
+            "base": 150000,
+            "scaling": _YARN,
+        },
+        "d16_short": {"head_dim": 16, "max_len": 1026},
+        "d512": {"head_dim": 512, "max_len": 262144, "base": 1000000},
+        "d256_partial_interleaved": {
+            "head_dim": 256,
+            "rotary_dim": 64,
+            "max_len": 2048,
+            "layout": "interleaved",
+        },
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch: int
+    seq: int
+    where: Literal["start", "moving offset", "offset vector", "positions"]
+    # Columns of q across its heads; k has a quarter as many.
+    width: int = 4096
+
+
+WORKLOADS = (
+    Workload("decode", 1, 1, "moving offset"),
+    Workload("prefill 512", 1, 512, "start"),
+    Workload("decode x16", 16, 1, "moving offset"),
+    Workload("decode x8, offsets", 8, 1, "offset vector"),
+    Workload("prefill 17", 1, 17, "start"),
+    Workload("positions 2x100", 2, 100, "positions", width=2048),
+    Workload("prefill 2048", 1, 2048, "start", width=1024),
+    Workload("prefill 8192", 1, 8192, "start", width=1024),
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    variant: str
+    entry: str
+    workload: Workload
+    dtype: str
+
+
+def cells(
+    variants: Mapping[str, Spec], entries: tuple[str, ...], full: bool
+) -> list[Cell]:
+    """The entry points take turns, so that each meets every workload and dtype."""
+    chosen = []
+    laps = len(WORKLOADS) * len(DTYPES) if full else -(-QUICK_CASES // len(variants))
+    for (index, (name, spec)), lap in itertools.product(
+        enumerate(variants.items()), range(laps)
+    ):
+        if full:
+            row, column = divmod(lap, len(DTYPES))
+            turn = index + row + 2 * column
+        else:
+            # The longest workloads would take most of a quick run.
+            step = index * laps + lap
+            row, column, turn = step % 6, (step + step // 6) % 3, step + step // 6
+        workload = WORKLOADS[row]
+        if workload.seq > spec.max_len:
+            continue
+        chosen.append(
+            Cell(name, entries[turn % len(entries)], workload, DTYPES[column])
+        )
+    return chosen

@@ -1,0 +1,165 @@
+"""Checks each contender's result, then times them in turn."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ropegen.bench.contenders import (
+    FAST,
+    FLOOR,
+    GENERIC,
+    OURS,
+    Call,
+    Where,
+    contenders,
+    fast_rope,
+)
+from ropegen.bench.matrix import Cell, Workload
+from ropegen.errors import VerificationError
+from ropegen.spec import Spec
+from ropegen.verify.cases import DTYPES, Case
+from ropegen.verify.compare import Mismatch, References, generic_module
+from ropegen.verify.oracle import Oracle
+
+# A model calls RoPE once for each layer at every offset, and evaluates them together.
+LAYERS = 16
+MIN_ROUNDS, MAX_ROUNDS, SECONDS_PER_CELL = 5, 25, 0.6
+# Far enough in for a wrong frequency to show.
+FIRST_DECODED = 500
+# A peer that is further out than this computes something else, and is not timed.
+MAX_PEER_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class Result:
+    cell: Cell
+    # By contender: the median time of one call, and the worst relative error.
+    microseconds: dict[str, float]
+    errors: dict[str, float]
+
+    @property
+    def fastest_peer(self) -> str:
+        peers = self.microseconds.keys() - {OURS, FLOOR}
+        return min(peers, key=self.microseconds.__getitem__)
+
+    def speedup(self, peer: str) -> float:
+        return self.microseconds[peer] / self.microseconds[OURS]
+
+
+def measure(cell: Cell, variant: Any, spec: Spec) -> Result:
+    workload, dtype = cell.workload, DTYPES[cell.dtype]
+    mx.random.seed(0)
+    q, k = (
+        mx.random.normal((workload.batch, workload.seq, heads, spec.head_dim))
+        .astype(dtype)
+        .swapaxes(1, 2)
+        for heads in (max(1, workload.width // (n * spec.head_dim)) for n in (1, 4))
+    )
+    weight = mx.random.uniform(0.5, 1.5, (spec.head_dim,)).astype(dtype)
+    mx.eval(q, k, weight)
+    calls = contenders(cell, variant, Oracle(spec), weight)
+    places = _places(workload, spec.max_len)
+    errors = _check(cell, spec, calls, (q, k), weight, next(places))
+    calls = {
+        name: call
+        for name, call in calls.items()
+        if name in (OURS, FAST, FLOOR) or errors[name] < MAX_PEER_ERROR
+    }
+
+    budget = 2**27 if mx.default_device().type == mx.gpu else 2**21
+    repeats = min(LAYERS, max(1, budget // q.size))
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    order = np.random.default_rng(0)
+    deadline = time.perf_counter() + SECONDS_PER_CELL
+    for rounds, where in enumerate(itertools.islice(places, MAX_ROUNDS)):
+        if rounds >= MIN_ROUNDS and time.perf_counter() > deadline:
+            break
+        # Shuffled, so that nobody always inherits the same rival's freed memory.
+        for name in order.permutation(list(calls)):
+            start = time.perf_counter()
+            mx.eval([calls[name](q, k, where) for _ in range(repeats)])
+            times[name].append((time.perf_counter() - start) / repeats * 1e6)
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    return Result(cell, medians, errors)
+
+
+def _places(workload: Workload, max_len: int) -> Iterator[Where]:
+    random = np.random.default_rng(0)
+    limit = min(max_len, 2 * FIRST_DECODED)
+    for step in itertools.count():
+        match workload.where:
+            case "start":
+                yield 0
+            case "moving offset":
+                yield (FIRST_DECODED + step) % max_len
+            case "offset vector":
+                yield mx.array(random.integers(limit, size=workload.batch), mx.int32)
+            case "positions":
+                shape = (workload.batch, workload.seq)
+                yield mx.array(random.integers(limit, size=shape), mx.int32)
+
+
+def _check(
+    cell: Cell,
+    spec: Spec,
+    calls: dict[str, Call],
+    inputs: tuple[mx.array, mx.array],
+    weight: mx.array,
+    where: Any,
+) -> dict[str, float]:
+    """Hold ropegen to its bound and find every error. This also warms each call up."""
+
+    def sample(arrays: Sequence[mx.array]) -> tuple[mx.array, ...]:
+        # float64 on every head would take longer than the timing.
+        return tuple(x[:, -1:] for x in arrays)
+
+    place = {"positions" if cell.workload.where == "positions" else "offset": where}
+    case = Case(
+        cell.workload.name,
+        "gradient" if cell.entry == "backward" else "rope_qk",
+        sample(inputs[: 1 if cell.entry == "rope" else 2]),
+        weights=(weight, weight) if cell.entry == "norm_rope_qk" else (),
+        **place,
+    )
+    outputs = {name: sample(call(*inputs, where)) for name, call in calls.items()}
+    mx.eval(outputs)
+    references = References(spec)
+    try:
+        references.check(case, outputs[OURS])
+    except Mismatch as error:
+        raise VerificationError(
+            f"{cell.variant}, {cell.entry}, {case.name}: {error}"
+        ) from None
+    return {
+        name: references.error(case, ys)
+        for name, ys in outputs.items()
+        if name != FLOOR
+    }
+
+
+def errors_by_position(variant: Any, spec: Spec) -> dict[str, list[float]]:
+    """The worst float32 error of ropegen and its peers, from the start to the limit."""
+    oracle, references = Oracle(spec), References(spec)
+    fast, generic = fast_rope(oracle), generic_module(oracle)
+    seq = min(8, spec.max_len)
+    x = mx.random.normal((1, 4, seq, spec.head_dim), key=mx.random.key(0))
+    curves: dict[str, list[float]] = {"position": [], OURS: [], FAST: [], GENERIC: []}
+    for end in np.unique(
+        np.geomspace(seq, spec.max_len, 40).round().astype(int)
+    ).tolist():
+        case = Case("accuracy", "rope", (x,), end - seq)
+        outputs = {
+            OURS: variant.rope(x, end - seq),
+            FAST: fast(x, end - seq),
+            GENERIC: generic(x, x, offset=end - seq)[0],
+        }
+        curves["position"].append(end - 1)
+        for name, y in outputs.items():
+            curves[name].append(references.error(case, [y]))
+    return curves

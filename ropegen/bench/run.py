@@ -1,0 +1,70 @@
+"""Runs the benchmark from start to finish."""
+
+import importlib.util
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from ropegen.bench import report
+from ropegen.bench.matrix import cells
+from ropegen.bench.measure import errors_by_position, measure
+from ropegen.config import Project
+from ropegen.errors import InputError
+from ropegen.loader import scratch_package
+from ropegen.render import render_support, render_variant
+
+
+def run(
+    project: Project,
+    names: Sequence[str],
+    entries: tuple[str, ...],
+    full: bool,
+    json_path: Path | None,
+    plot_path: Path | None,
+) -> None:
+    _check_destinations(json_path, plot_path)
+    specs = {name: project.variants[name] for name in names}
+    files = dict(render_support())
+    for name in names:
+        files |= render_variant(project, name)
+    with scratch_package(files) as load:
+        chosen = cells(specs, entries, full)
+        label = f"Timing on {report.device_name()}"
+        # Redrawn only between cases, so that drawing does not disturb a timing.
+        progress = track(
+            chosen, label, console=Console(stderr=True), auto_refresh=False
+        )
+        results = [measure(c, load(c.variant), specs[c.variant]) for c in progress]
+        name = max(names, key=lambda name: specs[name].max_len)
+        accuracy = {
+            "variant": name,
+            "curves": errors_by_position(load(name), specs[name]),
+        }
+    report.print_table(results)
+    try:
+        if json_path:
+            json_path.write_text(
+                json.dumps(report.as_json(results, accuracy), indent=1)
+            )
+        if plot_path:
+            report.plot(results, accuracy, plot_path)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename}: {error.strerror}; choose another file"
+        ) from None
+
+
+def _check_destinations(json_path: Path | None, plot_path: Path | None) -> None:
+    """Refuse now what would otherwise fail after minutes of timing."""
+    for path in filter(None, (json_path, plot_path)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"{path}: give a file name in a folder that exists")
+    if plot_path and plot_path.suffix not in (".png", ".svg", ".pdf"):
+        raise InputError(
+            f"{plot_path}: --plot needs a name ending in .png, .svg or .pdf"
+        )
+    if plot_path and not importlib.util.find_spec("matplotlib"):
+        raise InputError("--plot needs matplotlib; install ropegen's `plot` extra")

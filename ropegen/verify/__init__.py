@@ -1,0 +1,1 @@
+"""Runs generated code and holds it to the references."""

@@ -1,0 +1,116 @@
+"""The maths in float64. It shares no code with the table builder, so it can judge it."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ropegen.spec import Spec
+
+Floats: TypeAlias = NDArray[np.float64]
+Ints: TypeAlias = NDArray[np.int64]
+
+
+class Oracle:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.inv_freq, self.attention_factor = _frequencies(spec)
+        self.pair_axes = _pair_axes(spec)
+        pairs = np.arange(spec.rotary_dim // 2)
+        is_half = spec.layout == "half"
+        self._first = pairs if is_half else 2 * pairs
+        self._second = self._first + (len(pairs) if is_half else 1)
+
+    def angles(self, shape: tuple[int, ...], positions: Ints) -> Floats:
+        """Each pair's angle, for positions `(axes, batch, seq)`; NaN past the limit."""
+        valid = (np.abs(positions.astype(np.float64)) < self.spec.max_len).all(axis=0)
+        axes = self.pair_axes if len(positions) > 1 else 0 * self.pair_axes
+        angles = np.moveaxis(positions[axes], 0, -1) * self.inv_freq
+        angles = np.where(valid[..., None], angles, np.nan)
+        if len(shape) == 2:
+            return angles.reshape(angles.shape[1:])
+        return np.expand_dims(angles, tuple(range(1, len(shape) - 2)))
+
+    def rotate(self, x: Floats, angles: Floats, magnitude: float) -> Floats:
+        pairs = x[..., self._first] + 1j * x[..., self._second]
+        turned = magnitude * pairs * (np.cos(angles) + 1j * np.sin(angles))
+        out = x.copy()
+        out[..., self._first], out[..., self._second] = turned.real, turned.imag
+        return out
+
+    def per_column(self, x: Floats, per_pair: Floats | float) -> Floats:
+        """`per_pair` times each pair's length, in both its columns; 0 in the tail."""
+        sizes = per_pair * np.hypot(x[..., self._first], x[..., self._second])
+        out = np.zeros_like(x)
+        out[..., self._first] = out[..., self._second] = sizes
+        return out
+
+
+def rms_norm(x: Floats, weight: Floats, eps: float) -> Floats:
+    normed: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight
+    return normed
+
+
+def _pair_axes(spec: Spec) -> Ints:
+    axes = np.zeros(spec.rotary_dim // 2, np.int64)
+    sections = spec.sections or ()
+    for axis in range(1, len(sections)):
+        if spec.sections_interleaved:
+            axes[axis : sections[axis] * len(sections) : len(sections)] = axis
+        else:
+            axes[sum(sections[:axis]) :] = axis
+    return axes
+
+
+def _frequencies(spec: Spec) -> tuple[Floats, float]:
+    if spec.inv_freq is not None:
+        return np.array(spec.inv_freq, np.float64), 1.0
+    dim = spec.rotary_dim
+    exponents = -np.arange(0, dim, 2) / dim
+    plain = spec.base**exponents
+    keys: dict[str, Any] = spec.to_table().get("scaling", {})
+    trained = keys.get("original_max_position_embeddings", spec.max_len)
+    factor = keys.get("factor", spec.max_len / trained)
+    match keys.get("rope_type"):
+        case None:
+            return plain, 1.0
+        case "linear":
+            return plain / factor, 1.0
+        case "dynamic":
+            stretch = factor * max(spec.max_len / trained, 1) - (factor - 1)
+            return (spec.base * stretch ** (dim / (dim - 2))) ** exponents, 1.0
+        case "llama3":
+            band = [keys["low_freq_factor"], keys["high_freq_factor"]]
+            turns = trained * plain / math.tau
+            return plain * np.interp(turns, band, [1 / factor, 1]), 1.0
+        case "yarn":
+            return _yarn(plain, spec.base, factor, keys)
+        case "longrope":
+            divisors = keys["long_factor" if spec.max_len > trained else "short_factor"]
+            implied = math.sqrt(1 + math.log(factor, trained)) if factor > 1 else 1.0
+            return plain / divisors, keys.get("attention_factor", implied)
+        case "proportional":
+            plain[int(keys["partial_rotary_factor"] * dim // 2) :] = 0
+            return plain / factor, 1.0
+    raise NotImplementedError(keys["rope_type"])
+
+
+def _yarn(
+    plain: Floats, base: float, factor: float, keys: dict[str, Any]
+) -> tuple[Floats, float]:
+    pairs, trained = len(plain), keys["original_max_position_embeddings"]
+    low, high = (
+        pairs * math.log(trained / (keys[beta] * math.tau), base)
+        for beta in ("beta_fast", "beta_slow")
+    )
+    if keys["truncate"]:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    ramp = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
+    growth = 0.1 * math.log(factor) if factor > 1 else 0.0
+    above, below = keys.get("mscale"), keys.get("mscale_all_dim")
+    implied = (
+        (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+    )
+    return plain * (1 - ramp + ramp / factor), keys.get("attention_factor", implied)

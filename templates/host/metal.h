@@ -1,0 +1,40 @@
+// Enough of the Metal Shading Language to compile a kernel as C++.
+#include "types.h"
+
+using uint = unsigned int;
+using ushort = unsigned short;
+
+#ifdef CHECK_ADDRESS_SPACES
+// clang cannot call a class's members in another address space, so use built-in types.
+using float16_t = __fp16;
+using bfloat16_t = short;
+#define device __attribute__((address_space(1)))
+#define constant __attribute__((address_space(2)))
+#else
+using float16_t = host::Half;
+using bfloat16_t = host::BFloat;
+#define device
+#define constant
+#endif
+#define thread
+
+namespace metal {
+
+__attribute__((always_inline)) inline float simd_shuffle_xor(float value, ushort mask) {
+  return host::shuffle_xor(value, mask);
+}
+
+inline float simd_sum(float value) {
+  for (ushort mask = 1; mask < 32; mask *= 2) value += simd_shuffle_xor(value, mask);
+  return value;
+}
+
+namespace precise {
+inline float rsqrt(float value) { return 1.0f / sqrtf(value); }
+} // namespace precise
+
+} // namespace metal
+
+using namespace metal;
+
+#pragma GCC poison double
