@@ -8,43 +8,55 @@ import operator
 
 import mlx.core as mx
 
-# In elements. From here on, vectorised passes beat one fused scalar loop.
-_LARGE = 2**14
+from ._casts import widen
+from ._fusion import fused
+
+# In elements. The longer the input, the more operations a quicker loop is worth.
+_SMALL = 2**14
+_LARGE = 2**17
 
 
 def rms_norm(x: mx.array, weight: mx.array, eps: float) -> mx.array:
     if mx.default_device().type == mx.gpu:
         return mx.fast.rms_norm(x.astype(mx.float32), weight, eps)
     width = x.shape[-1]
-    constants = (mx.array(1 / width), mx.array(eps, mx.float32))
-    if x.size < _LARGE:
-        squares = _add_squares(x).sum(-1, keepdims=True)
-        normed: mx.array = _scale(x, weight, squares, *constants)
-        return normed
-    x = x.astype(mx.float32)
-    # MLX's CPU sum is a scalar loop, so first fold each row into a quarter of its width.
-    folded = _add_squares(*mx.split(x, math.gcd(width, 4), -1))
-    inverse_rms: mx.array = _inverse_rms(folded.sum(-1, keepdims=True), *constants)
-    return x * inverse_rms * weight
+    constants = _constants(width, eps)
+    x = widen(x) if x.size >= _SMALL else x
+    # MLX's CPU sum is a scalar loop, so first fold a long input to a quarter.
+    parts = mx.split(x, math.gcd(width, 4), -1) if x.size >= _SMALL else [x]
+    squares = _add_squares(*parts).sum(-1, keepdims=True)
+    if x.size < _SMALL:
+        return _normalise(x, weight, squares, *constants)
+    inverse_rms = _inverse_rms(squares, *constants)
+    return (
+        _scale(x, weight, inverse_rms) if x.size < _LARGE else x * inverse_rms * weight
+    )
 
 
-@functools.partial(mx.compile, shapeless=True)
+@functools.lru_cache(maxsize=16)
+def _constants(width: int, eps: float) -> tuple[mx.array, mx.array]:
+    """As arrays: each new Python number would mean another trace and another compile."""
+    return mx.array(width, mx.float32), mx.array(eps, mx.float32)
+
+
+@fused
 def _add_squares(*parts: mx.array) -> mx.array:
     squares = (mx.square(part.astype(mx.float32)) for part in parts)
     return functools.reduce(operator.add, squares)
 
 
-@functools.partial(mx.compile, shapeless=True)
-def _inverse_rms(squares: mx.array, per_column: mx.array, eps: mx.array) -> mx.array:
-    return mx.rsqrt(squares * per_column + eps)
+@fused
+def _inverse_rms(squares: mx.array, width: mx.array, eps: mx.array) -> mx.array:
+    return mx.rsqrt(squares / width + eps)
 
 
-@functools.partial(mx.compile, shapeless=True)
-def _scale(
-    x: mx.array,
-    weight: mx.array,
-    squares: mx.array,
-    per_column: mx.array,
-    eps: mx.array,
+@fused
+def _scale(x: mx.array, weight: mx.array, inverse_rms: mx.array) -> mx.array:
+    return x * inverse_rms * weight
+
+
+@fused
+def _normalise(
+    x: mx.array, weight: mx.array, squares: mx.array, width: mx.array, eps: mx.array
 ) -> mx.array:
-    return x.astype(mx.float32) * weight * mx.rsqrt(squares * per_column + eps)
+    return _scale(x, weight, _inverse_rms(squares, width, eps))

@@ -18,11 +18,11 @@ from ._arguments import (
     checked_shape,
     checked_weight,
 )
+from ._fusion import is_traced
 from ._kernel import Kernel
-from ._norm import rms_norm
+from ._kernel_rules import traced_norm_rotation, traced_rotation
 from ._portable import Portable
 from ._table import Table
-from ._transforms import is_traced, traced_norm_rotation, traced_rotation
 
 # Before 0.32.5, `mx.vmap` raises on a custom kernel even if it has a rule.
 _MLX_VERSION = tuple(map(int, re.findall(r"\d+", mx.__version__)[:3]))  # type: ignore[attr-defined]
@@ -72,12 +72,11 @@ class Rotation:
         if not eps >= 0:
             raise ValueError(f"eps must be zero or positive, not {eps!r}")
         kernel = self._kernel(backend)
-        if kernel is None or not (xs[0].size and xs[1].size):
-            return self._norm_then_rotate(kernel, arrays, where, eps)
-        if not is_traced(arrays, where):
-            return kernel.norm_rotate(arrays, where, eps)
+        is_empty = not (xs[0].size and xs[1].size)
+        if not is_empty and not is_traced(arrays, where):
+            return (kernel or self._portable).norm_rotate(arrays, where, eps)
         stepwise = functools.partial(self._norm_then_rotate, kernel, eps=eps)
-        if not _KERNELS_CAN_BE_TRACED:
+        if is_empty or kernel is None or not _KERNELS_CAN_BE_TRACED:
             return stepwise(arrays, where)
         fused = functools.partial(kernel.norm_rotate, eps=eps)
         return traced_norm_rotation(fused, stepwise, arrays, where)
@@ -112,14 +111,18 @@ class Rotation:
             ]
         if not is_traced(xs, where):
             return (kernel or self._portable).rotate(xs, where, gains)
-        backend = kernel if kernel and _KERNELS_CAN_BE_TRACED else self._portable
+        if kernel is None or not _KERNELS_CAN_BE_TRACED:
+            return self._portable.rotate_traced(xs, where, gains)
         again = functools.partial(self._rotate, kernel)
-        return traced_rotation(backend.rotate, again, xs, where, gains)
+        return traced_rotation(kernel.rotate, again, xs, where, gains)
 
     def _norm_then_rotate(
         self, kernel: Kernel | None, arrays: Arrays, where: Where, eps: float
     ) -> list[mx.array]:
         q, k, q_weight, k_weight = arrays
-        normed = [rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps)]
+        normed = [
+            mx.fast.rms_norm(x.astype(mx.float32), weight, eps)
+            for x, weight in [(q, q_weight), (k, k_weight)]
+        ]
         q_out, k_out = self._rotate(kernel, normed, where, FORWARD)
         return [q_out.astype(q.dtype), k_out.astype(k.dtype)]

@@ -2,95 +2,131 @@
 # Shared by every variant in this folder. Rebuild: ropegen build
 """The table rows for one call, shaped to broadcast over the heads."""
 
-import functools
+import enum
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ._arguments import FORWARD, Gains
+from ._arguments import FORWARD, Gains, Where
+from ._fusion import fused
 from ._table import Table, to_int32
+
+T = TypeVar("T")
 
 # Decoding walks forward, so look up this many positions at a time.
 _MIN_WINDOW = 128
-# In pairs. With their planes, kept rows take at most 10 MiB for each thread.
-_MAX_KEPT = 2**19
+# A longer call's rows are not kept. These take 12 MiB at a rotary_dim of 128.
+_MAX_KEPT = 8192
+# MLX keeps a trace for each batch size for ever, so larger batches go without.
+_MAX_REPLAYED_BATCH = 256
+
+
+class Form(str, enum.Enum):
+    """How rows are shaped for an input of shape `(batch, heads, seq, head_dim)`.
+
+    Leading axes of size 1 may be missing or extra.
+    """
+
+    PLAIN = "(batch, 1, seq, 1, pairs)"
+    TOKENS_FIRST = "(batch, seq, 1, 1, pairs)"
+    ONE_TOKEN = "(batch, 1, 1, pairs)"
 
 
 class Rows:
-    """Complex rows of shape `(..., 1, pairs)`, and the forms derived from them."""
+    """Complex rows, and whatever is derived from them."""
 
-    def __init__(self, turns: mx.array, gains: Gains) -> None:
-        if gains != FORWARD:
-            cos_gain, sin_gain = gains
-            turns = _scale(turns, mx.array(complex(cos_gain, 0)), sin_gain != cos_gain)
+    def __init__(self, turns: mx.array, form: Form, is_kept: bool = False) -> None:
         self.turns = turns
-        self._planes: tuple[mx.array, mx.array] | None = None
-        self._flat: mx.array | None = None
+        self.is_one_token = form is Form.ONE_TOKEN
+        # Kept rows serve many calls, so what is derived from them is nearly free.
+        self.is_kept = is_kept
+        self._derived: dict[object, Any] = {}
 
-    def planes(self, signs: mx.array) -> tuple[mx.array, mx.array]:
-        """cos and signed sin apart, which a long loop reads faster."""
-        if self._planes is None:
-            self._planes = (self.turns.real, _signed_sin(self.turns, signs))
-        return self._planes
-
-    def flat(self) -> mx.array:
-        """Without the axis of size 1."""
-        if self._flat is None:
-            self._flat = self.turns.squeeze(-2)
-        return self._flat
+    def derive(self, function: Callable[[mx.array], T]) -> T:
+        """`function(self.turns)`, computed once."""
+        if function not in self._derived:
+            self._derived[function] = function(self.turns)
+        derived: T = self._derived[function]
+        return derived
 
 
-class RecentRows(threading.local):
-    """Rows for int offsets. Every layer asks for the same ones, so keep the last.
+class _Recent(threading.local):
+    """For each thread: these arrays are lazy, so tied to the thread that made them."""
 
-    Each thread keeps its own: they are lazy, and so tied to the thread that made them.
-    """
+    span = range(0)
+    window: mx.array
+    request: tuple[int, int, Form, Gains] | None = None
+    rows: Rows
 
+
+class RowFinder:
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._span = range(0)
-        self._window: mx.array
-        self._request: tuple[int, int, bool, Gains] | None = None
-        self._rows: Rows
+        self._recent = _Recent()
+        self._replay: Callable[..., mx.array] = mx.compile(self._look_up)
 
-    def get(self, start: int, count: int, tokens_first: bool, gains: Gains) -> Rows:
-        request = (start, count, tokens_first, gains)
-        if request == self._request:
-            return self._rows
-        span = self._span
+    def find(self, where: Where, seq: int, ndim: int, form: Form, gains: Gains) -> Rows:
+        if isinstance(where, int):
+            # Every layer asks for the same rows, so keep the last ones.
+            recent = self._recent
+            if recent.request == (where, seq, form, gains):
+                return recent.rows
+            return self._slice_window(where, seq, form, gains)
+        # An array can change in place, so its rows are never kept.
+        is_decoding = form is Form.ONE_TOKEN and where.size <= _MAX_REPLAYED_BATCH
+        look_up = self._replay if is_decoding else self._look_up
+        return Rows(look_up(where, seq, ndim, form, gains), form)
+
+    def _look_up(
+        self, where: mx.array, seq: int, ndim: int, form: Form, gains: Gains
+    ) -> mx.array:
+        positions = to_int32(where)
+        if where.ndim == 1 and seq > 1:
+            positions = positions[:, None] + mx.arange(seq)
+        if where.ndim == 3 and len(where) > 1:
+            turns = self._table.look_up_axes(positions)
+        else:
+            turns = self._table.look_up(positions)
+        batch = () if ndim == 2 else (where.shape[0 if where.ndim == 1 else 1],)
+        heads = (1,) * (ndim - 3)
+        if form is Form.PLAIN:
+            turns = turns.reshape(*batch, *heads, seq, 1, -1)
+        elif form is Form.TOKENS_FIRST:
+            turns = turns.reshape(*batch, seq, 1, 1, -1)
+        elif ndim != 4:
+            turns = turns.reshape(*batch, *heads, 1, -1)
+        return _with_gains(turns, gains)
+
+    def _slice_window(self, start: int, count: int, form: Form, gains: Gains) -> Rows:
+        recent = self._recent
+        span = recent.span
         if span.start <= start and start + count <= span.stop:
-            window = self._window
+            window = recent.window
         else:
             span = range(start, start + max(count, _MIN_WINDOW))
-            window = self._table.lookup(mx.arange(span.start, span.stop)[:, None])
-        turns = window[start - span.start : start - span.start + count]
-        rows = Rows(turns[:, None] if tokens_first else turns, gains)
-        if count * self._table.pairs <= _MAX_KEPT:
-            self._span, self._window = span, window
-            self._request, self._rows = request, rows
+            window = self._table.look_up(mx.arange(span.start, span.stop)).squeeze(0)
+        first = start - span.start
+        turns = window[first : first + count]
+        if form is Form.PLAIN:
+            turns = turns.squeeze(1)
+        rows = Rows(_with_gains(turns, gains), form, is_kept=count <= _MAX_KEPT)
+        if rows.is_kept:
+            recent.span, recent.window = span, window
+            recent.request, recent.rows = (start, count, form, gains), rows
         return rows
 
 
-def rows_at(
-    table: Table, where: mx.array, seq: int, ndim: int, tokens_first: bool, gains: Gains
-) -> Rows:
-    """Rows for an array of offsets or positions. It can change in place: keep none."""
-    heads = (1,) * (ndim - 3)
-    batch = () if ndim == 2 else (where.shape[0 if where.ndim == 1 else 1],)
-    tokens = (seq, *heads, 1) if tokens_first else (*heads, seq, 1)
-    positions = to_int32(where)
-    if where.ndim == 1 and seq > 1:
-        positions = positions[:, None] + mx.arange(seq)
-    if where.ndim == 3 and (axes := len(where)) > 1:
-        return Rows(table.lookup_axes(positions.reshape(axes, *batch, *tokens)), gains)
-    return Rows(table.lookup(positions.reshape(*batch, *tokens)), gains)
+def _with_gains(turns: mx.array, gains: Gains) -> mx.array:
+    if gains == FORWARD:
+        return turns
+    cos_gain, sin_gain = gains
+    return _scale(
+        turns, mx.array([complex(cos_gain)] * turns.shape[-1]), sin_gain != cos_gain
+    )
 
 
-@functools.partial(mx.compile, shapeless=True)
+@fused
 def _scale(turns: mx.array, gain: mx.array, conjugate: bool) -> mx.array:
     return (mx.conjugate(turns) if conjugate else turns) * gain
-
-
-@functools.partial(mx.compile, shapeless=True)
-def _signed_sin(turns: mx.array, signs: mx.array) -> mx.array:
-    return turns.imag * signs

@@ -89,7 +89,10 @@ def cells(
         workload = WORKLOADS[row]
         if workload.seq > spec.max_len:
             continue
-        chosen.append(
-            Cell(name, entries[turn % len(entries)], workload, DTYPES[column])
-        )
+        # Nobody trains on one token at a time.
+        usable = [e for e in entries if e != "backward" or workload.seq > 1]
+        if usable:
+            chosen.append(
+                Cell(name, usable[turn % len(usable)], workload, DTYPES[column])
+            )
     return chosen

@@ -1,92 +1,80 @@
-"""The rotation in plain MLX operations, for any device.
+"""The backend that uses plain MLX operations, on any device."""
 
-Small inputs pay for each operation and large ones for each pass over memory, so they
-take different forms. Only elementwise code is compiled, without shapes: one trace then
-serves every length.
-"""
-
-import functools
+from collections.abc import Callable
 
 import mlx.core as mx
 
-from ._arguments import Arrays, Gains, Where
-from ._rows import RecentRows, Rows, rows_at
+from ._arguments import FORWARD, Arrays, Gains, Where
+from ._layouts import Half, Interleaved, is_small
+from ._norm import rms_norm
+from ._rows import Form, RowFinder, Rows
 from ._table import Table
 
-# In elements. From here on, a faster inner loop is worth a few more operations.
-_LARGE = 2**15
-# Past this, a float32 copy of the input costs more in page faults than it saves.
-_MAX_WIDENED = 2**21
+# In elements. From here on, the order of the reads is worth two more operations.
+_OUT_OF_CACHE = 2**18
 
 
 class Portable:
     def __init__(self, table: Table, head_dim: int, layout: str) -> None:
-        self._table = table
-        self._recent = RecentRows(table)
-        self._rotary_dim = 2 * table.pairs
-        self._is_partial = self._rotary_dim < head_dim
-        self._turn = self._turn_halves if layout == "half" else _turn_neighbours
-        self._halves = (2, table.pairs)
-        self._signs = mx.array([[-1.0] * table.pairs, [1.0] * table.pairs])
+        self._finder = RowFinder(table)
+        self._layout = (Half if layout == "half" else Interleaved)(
+            head_dim, table.pairs
+        )
+        # Replaying a trace costs less than the Python that made it. MLX keeps one for
+        # each shape for ever, so only small one-token calls, of few shapes, use this.
+        self._replay: Callable[..., mx.array] = mx.compile(self._apply_to_one_token)
 
-    def rotate(self, xs: Arrays, where: Where, gains: Gains) -> list[mx.array]:
-        outputs = []
-        known = None
-        is_large = xs[0].size >= 8 * _LARGE
-        for x in xs:
-            ndim, seq = x.ndim, x.shape[-2]
-            # Models pass transposed (batch, seq, heads, dim) arrays. Walk them in that
-            # order, which also keeps each row in cache while its heads use it.
-            tokens_first = is_large and ndim == 4 and seq > 1
-            if isinstance(where, int):
-                rows = self._recent.get(where, seq, tokens_first, gains)
-            elif known != (ndim, seq):
-                rows = rows_at(self._table, where, seq, ndim, tokens_first, gains)
-                known = (ndim, seq)
-            if tokens_first:
-                outputs.append(self._apply(x.swapaxes(1, 2), rows).swapaxes(1, 2))
+    def rotate(
+        self,
+        xs: Arrays,
+        where: Where,
+        gains: Gains,
+        weights: Arrays = (),
+        eps: float = 0.0,
+    ) -> list[mx.array]:
+        # Models pass transposed (batch, seq, heads, dim) arrays. Walk a large one in
+        # that order, which also keeps each row in cache while its heads use it.
+        is_long = xs[0].size >= _OUT_OF_CACHE
+        outputs, previous = [], None
+        for index, x in enumerate(xs):
+            seq, ndim = x.shape[-2], x.ndim
+            if previous != (seq, ndim):
+                previous = (seq, ndim)
+                form = Form.TOKENS_FIRST if is_long and ndim == 4 else Form.PLAIN
+                form = Form.ONE_TOKEN if seq == 1 else form
+                rows = self._finder.find(where, seq, ndim, form, gains)
+            weight = weights[index] if weights else None
+            if seq == 1 and is_small(x, rows):
+                outputs.append(self._replay(x, rows.turns, weight, eps))
+            elif form is Form.TOKENS_FIRST:
+                outputs.append(
+                    self._apply(x.swapaxes(1, 2), rows, weight, eps).swapaxes(1, 2)
+                )
             else:
-                outputs.append(self._apply(x, rows))
+                outputs.append(self._apply(x, rows, weight, eps))
         return outputs
 
-    def _apply(self, x: mx.array, rows: Rows) -> mx.array:
-        if not self._is_partial:
-            return self._turn(x, rows)
-        output = mx.array(x)
-        output[..., : self._rotary_dim] = self._turn(x[..., : self._rotary_dim], rows)
-        return output
+    def norm_rotate(self, arrays: Arrays, where: Where, eps: float) -> list[mx.array]:
+        return self.rotate(arrays[:2], where, FORWARD, arrays[2:], eps)
 
-    def _turn_halves(self, x: mx.array, rows: Rows) -> mx.array:
-        if x.size < _LARGE:
-            y = mx.unflatten(x, -1, self._halves)
-            turned = _mix_complex(y, y[..., ::-1, :], rows.turns, self._signs)
-        else:
-            wide = x.astype(mx.float32) if x.size <= _MAX_WIDENED else x
-            y = mx.unflatten(wide, -1, self._halves)
-            turned = _mix_planes(y, y[..., ::-1, :], *rows.planes(self._signs), x)
-        return mx.flatten(turned, -2)
+    def rotate_traced(self, xs: Arrays, where: Where, gains: Gains) -> list[mx.array]:
+        sizes = [(x.shape[-2], x.ndim) for x in xs]
+        found = {
+            size: self._finder.find(where, *size, Form.PLAIN, gains)
+            for size in set(sizes)
+        }
+        return [
+            self._layout.apply_traced(x, found[size])
+            for x, size in zip(xs, sizes, strict=True)
+        ]
 
+    def _apply(
+        self, x: mx.array, rows: Rows, weight: mx.array | None, eps: float
+    ) -> mx.array:
+        normed = x if weight is None else rms_norm(x, weight, eps)
+        return self._layout.apply(normed, rows, like=x)
 
-def _turn_neighbours(x: mx.array, rows: Rows) -> mx.array:
-    """Interleaved pairs already lie in memory as complex numbers."""
-    turned: mx.array = _multiply(x.astype(mx.float32).view(mx.complex64), rows.flat())
-    return turned.view(mx.float32).astype(x.dtype)
-
-
-@functools.partial(mx.compile, shapeless=True)
-def _mix_complex(
-    own: mx.array, partner: mx.array, turns: mx.array, signs: mx.array
-) -> mx.array:
-    return (own * turns.real + partner * (turns.imag * signs)).astype(own.dtype)
-
-
-@functools.partial(mx.compile, shapeless=True)
-def _mix_planes(
-    own: mx.array, partner: mx.array, cos: mx.array, sin: mx.array, like: mx.array
-) -> mx.array:
-    return (own * cos + partner * sin).astype(like.dtype)
-
-
-@functools.partial(mx.compile, shapeless=True)
-def _multiply(pairs: mx.array, turns: mx.array) -> mx.array:
-    return pairs * turns
+    def _apply_to_one_token(
+        self, x: mx.array, turns: mx.array, weight: mx.array | None, eps: float
+    ) -> mx.array:
+        return self._apply(x, Rows(turns, Form.ONE_TOKEN), weight, eps)

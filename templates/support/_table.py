@@ -13,8 +13,12 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from ._fusion import fused
+
 # Far outside every table, yet safe to add a sequence length to in 32 bits.
 _FAR = 2**30
+# Up to here, one slow reduction beats a split and a quick loop.
+_FEW_PAIRS = 1024
 
 
 class Table:
@@ -32,19 +36,21 @@ class Table:
         self.pairs, self.max_len, self.axes = pairs, max_len, axes
         self._digits = digits
         floats = mx.array(memoryview(base64.b64decode(encoded)).cast("f"))  # type: ignore[arg-type]
-        stored = floats.view(mx.complex64).reshape(-1, pairs)
+        stored = floats.view(mx.complex64).reshape(-1, 1, 1, pairs)
         top = (digits - 1) << digit_bits
         negative = mx.conjugate(stored[:top:-1])
-        invalid = mx.full((1, 2 * pairs), math.nan).view(mx.complex64)
+        invalid = mx.full((1, 1, 1, 2 * pairs), math.nan).view(mx.complex64)
         self._rows = mx.concatenate([stored[:top], negative, stored[top:], invalid])
         # The same memory as the kernels read it: cos and sin side by side.
         self.floats = self._rows.view(mx.float32)
 
         low = range(digits - 1)
         self._digit_fields = (
-            mx.array([digit * digit_bits for digit in range(digits)]),
-            mx.array([(1 << digit_bits) - 1 for _ in low] + [-1]),
-            mx.array([digit << digit_bits for digit in low] + [top + len(negative)]),
+            mx.array([[digit * digit_bits] for digit in range(digits)]),
+            mx.array([[(1 << digit_bits) - 1] for _ in low] + [[-1]]),
+            mx.array(
+                [[digit << digit_bits] for digit in low] + [[top + len(negative)]]
+            ),
             mx.array(max_len),
             mx.array(-max_len),
             mx.array(len(self._rows) - 1),
@@ -56,36 +62,37 @@ class Table:
         # An unevaluated array cannot be used from another thread.
         mx.eval(self._rows, self.floats)
 
-    def lookup(self, positions: mx.array) -> mx.array:
-        """Rows `(..., 1, pairs)` for int32 positions `(..., 1)`; NaN past the limit."""
-        rows = mx.take(self._rows, _row_indices(positions, *self._digit_fields), 0)
+    def look_up(self, positions: mx.array) -> mx.array:
+        """Rows `(1, count, 1, 1, pairs)` for int32 positions; NaN past the limit."""
+        indices = _row_indices(positions.reshape(-1), *self._digit_fields)
+        rows = mx.take(self._rows, indices, 0)
         if self._digits == 1:
             return rows
-        product: mx.array = _product(*mx.split(rows, self._digits, -2))
-        return product
+        if positions.size * self.pairs <= _FEW_PAIRS:
+            return rows.prod(0, keepdims=True)
+        return _product(*mx.split(rows, self._digits))
 
-    def lookup_axes(self, positions: mx.array) -> mx.array:
-        """As `lookup`, with each pair turned by its own entry along axis 0."""
-        rows = self.lookup(positions)
-        merged: mx.array = _merge(mx.split(rows, len(rows)), self._axis_masks)
-        return merged[0]
+    def look_up_axes(self, positions: mx.array) -> mx.array:
+        """As `look_up`, with each pair turned by its own entry along axis 0."""
+        return _merge(
+            mx.split(self.look_up(positions), len(positions), 1), self._axis_masks
+        )
 
 
 def to_int32(positions: mx.array) -> mx.array:
     """Narrow positions without wrapping an invalid one round to a valid one."""
     if positions.dtype == mx.int32 or positions.itemsize < 4:
         return positions.astype(mx.int32)
-    narrowed: mx.array = _saturate(positions)
-    return narrowed
+    return _saturate(positions)
 
 
-@functools.partial(mx.compile, shapeless=True)
+@fused
 def _saturate(positions: mx.array) -> mx.array:
     is_near = mx.abs(positions.astype(mx.float32)) < _FAR
     return mx.where(is_near, positions.astype(mx.int32), _FAR)
 
 
-@functools.partial(mx.compile, shapeless=True)
+@fused
 def _row_indices(
     positions: mx.array,
     shifts: mx.array,
@@ -99,12 +106,12 @@ def _row_indices(
     return mx.where(is_valid, ((positions >> shifts) & masks) + zero_rows, nan_row)
 
 
-@functools.partial(mx.compile, shapeless=True)
+@fused
 def _product(*rows: mx.array) -> mx.array:
     return functools.reduce(operator.mul, rows)
 
 
-@functools.partial(mx.compile, shapeless=True)
+@fused
 def _merge(rows: list[mx.array], masks: list[mx.array]) -> mx.array:
     # A sum, not a selection, so that NaN on any axis spoils the whole token.
     return functools.reduce(operator.add, map(operator.mul, rows, masks))

@@ -1,10 +1,9 @@
-"""Rules for `mx.grad`, `mx.jvp` and `mx.vmap`, which kernels and views lack.
+"""Rules for `mx.grad`, `mx.jvp` and `mx.vmap`, which a bare kernel lacks.
 
 The rules add nodes to the graph, so they are attached only to calls under a transform.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -16,27 +15,6 @@ Rotate: TypeAlias = Callable[[Arrays, Where, Gains], list[mx.array]]
 # Takes q, k and their two weights.
 NormRotate: TypeAlias = Callable[[Arrays, Where], list[mx.array]]
 Axes: TypeAlias = Sequence[int | None]
-
-_clock = itertools.count()
-
-
-@functools.partial(mx.compile, shapeless=True)
-def _last_run(*arrays: mx.array) -> int:
-    return next(_clock)
-
-
-def is_traced(arrays: Arrays, where: Where) -> bool:
-    """Whether a transform is recording any of these.
-
-    A compiled function runs its Python body again only for a transform's arrays, or for
-    a rank and dtype that it has not seen; asking twice rules out the latter.
-    """
-    if not isinstance(where, int):
-        arrays = (*arrays, where)
-    now = next(_clock)
-    if _last_run(*arrays) < now:
-        return False
-    return bool(next(_clock) < _last_run(*arrays))
 
 
 def _with_rules(

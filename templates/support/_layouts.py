@@ -1,0 +1,209 @@
+"""The rotation of a head in plain MLX operations, for each layout.
+
+Small inputs pay for each operation and large ones for each pass over memory, so they
+take different forms. Under a transform MLX fuses nothing, so that has its own form too.
+"""
+
+from typing import Any
+
+import mlx.core as mx
+
+from ._casts import is_slow_cast, narrow, widen
+from ._fusion import fused
+from ._rows import Rows
+
+# In elements. From here on, a faster inner loop is worth a few more operations.
+_LARGE = 2**15
+# Past this, a float32 copy of the input costs more in page faults than it saves.
+_MAX_WIDENED = 2**21
+
+
+def is_small(x: mx.array, rows: Rows) -> bool:
+    return x.size < (_LARGE if rows.is_kept else 4 * _LARGE)
+
+
+class Layout:
+    def __init__(self, head_dim: int, pairs: int) -> None:
+        self._pairs, self._rotary_dim = pairs, 2 * pairs
+        self._is_partial = self._rotary_dim < head_dim
+        # Derived from the forward pass, the gradient would take twice the passes.
+        self._with_gradient: Any = mx.custom_function(self._apply_plainly)
+        self._with_gradient.vjp(self._pull_back)
+
+    def apply(self, x: mx.array, rows: Rows, like: mx.array) -> mx.array:
+        """Rotate `x`, and round it once, to the dtype of `like`."""
+        if not self._is_partial:
+            return self._turn(x, rows, like)
+        turned = self._turn(x[..., : self._rotary_dim], rows, like)
+        return _with_tail(turned, narrow(x, like.dtype))
+
+    def apply_traced(self, x: mx.array, rows: Rows) -> mx.array:
+        """As `apply`, in operations that every transform supports."""
+        output: mx.array = self._with_gradient(x, *rows.derive(self._planes))
+        return output
+
+    def _apply_plainly(self, x: mx.array, *planes: mx.array) -> mx.array:
+        head = x[..., : self._rotary_dim] if self._is_partial else x
+        turned = self._turn_plainly(head.astype(mx.float32), *planes).astype(x.dtype)
+        return _with_tail(turned, x) if self._is_partial else turned
+
+    def _pull_back(self, inputs: Any, gradient: mx.array, _: mx.array) -> Any:
+        _, *planes = inputs
+        # The planes come from integers, so nothing ever reads their gradients.
+        return self._apply_plainly(gradient, *self._reverse(*planes)), *planes
+
+    def _turn(self, x: mx.array, rows: Rows, like: mx.array) -> mx.array:
+        raise NotImplementedError
+
+    def _planes(self, turns: mx.array) -> tuple[mx.array, mx.array]:
+        """The rows as two real arrays."""
+        raise NotImplementedError
+
+    def _reverse(self, first: mx.array, second: mx.array) -> tuple[mx.array, mx.array]:
+        """The planes of the opposite angle."""
+        raise NotImplementedError
+
+    def _turn_plainly(self, x: mx.array, first: mx.array, second: mx.array) -> mx.array:
+        raise NotImplementedError
+
+
+class Half(Layout):
+    """Halves `a` and `b` become the two rows of `a * [cos, sin] + b * [-sin, cos]`."""
+
+    def __init__(self, head_dim: int, pairs: int) -> None:
+        super().__init__(head_dim, pairs)
+        self._row_masks = _row_masks(2, pairs)
+        # A tail of whole blocks, each as wide as a half, can pass through the same loop.
+        blocks, leftover = divmod(head_dim, pairs)
+        self._has_block_tail = self._is_partial and not leftover
+        if self._has_block_tail:
+            is_tail = mx.array([[block > 1] * pairs for block in range(blocks)])
+            self._block_masks = (*_row_masks(blocks, pairs), is_tail)
+
+    def apply(self, x: mx.array, rows: Rows, like: mx.array) -> mx.array:
+        if not self._has_block_tail or x.size >= _LARGE // 2:
+            return super().apply(x, rows, like)
+        shape = x.shape
+        blocks = x.reshape(*shape[: -2 if rows.is_one_token else -1], -1, self._pairs)
+        a, b, _ = mx.split(blocks, (1, 2), -2)
+        mixed = _mix_blocks(a, b, rows.turns, *self._block_masks, blocks, like)
+        return mixed.reshape(shape)
+
+    def _turn(self, x: mx.array, rows: Rows, like: mx.array) -> mx.array:
+        shape, size, dtype = x.shape, x.size, like.dtype
+        is_large = not is_small(x, rows)
+        # A fused loop is slow to read 16-bit floats, and to write float16 too.
+        if size <= _MAX_WIDENED and is_slow_cast(dtype, size):
+            x = like = widen(x)
+        elif size <= _MAX_WIDENED and is_large:
+            x = widen(x)
+        # A single token's own axis can hold the two rows.
+        a, b = mx.split(x if rows.is_one_token else mx.expand_dims(x, -2), 2, -1)
+        if is_large:
+            mixed = _mix(a, b, *rows.derive(self._planes), like)
+        else:
+            mixed = _mix_turns(a, b, rows.turns, *self._row_masks, like)
+        return narrow(mixed, dtype).reshape(shape)
+
+    def _planes(self, turns: mx.array) -> tuple[mx.array, mx.array]:
+        top, bottom = self._row_masks
+        return _cos_sin(turns, top, bottom), _minus_sin_cos(turns, top, bottom)
+
+    def _reverse(self, first: mx.array, second: mx.array) -> tuple[mx.array, mx.array]:
+        return second[..., ::-1, :], first[..., ::-1, :]
+
+    def _turn_plainly(self, x: mx.array, first: mx.array, second: mx.array) -> mx.array:
+        a, b = mx.split(mx.expand_dims(x, -2), 2, -1)
+        return (a * first + b * second).reshape(x.shape)
+
+
+class Interleaved(Layout):
+    """Neighbouring columns already lie in memory as complex numbers."""
+
+    def _turn(self, x: mx.array, rows: Rows, like: mx.array) -> mx.array:
+        turns = rows.turns if rows.is_one_token else rows.derive(_without_unit_axis)
+        turned = _multiply(widen(x).view(mx.complex64), turns)
+        return narrow(turned.view(mx.float32), like.dtype).reshape(x.shape)
+
+    def _planes(self, turns: mx.array) -> tuple[mx.array, mx.array]:
+        turns = _without_unit_axis(turns)
+        cos, sin = turns.real, turns.imag
+        return mx.repeat(cos, 2, -1), mx.stack([-sin, sin], -1).flatten(-2)
+
+    def _reverse(self, first: mx.array, second: mx.array) -> tuple[mx.array, mx.array]:
+        return first, -second
+
+    def _turn_plainly(self, x: mx.array, first: mx.array, second: mx.array) -> mx.array:
+        partners = mx.unflatten(x, -1, (self._pairs, 2))[..., ::-1].flatten(-2)
+        return x * first + partners * second
+
+
+def _with_tail(turned: mx.array, whole: mx.array) -> mx.array:
+    output = mx.array(whole)
+    output[..., : turned.shape[-1]] = turned
+    return output
+
+
+def _without_unit_axis(turns: mx.array) -> mx.array:
+    return turns.squeeze(-2)
+
+
+def _row_masks(rows: int, pairs: int) -> tuple[mx.array, mx.array]:
+    """Ones in row 0, and ones in row 1. In full, as a broadcast would not vectorise."""
+    top, bottom = (
+        mx.array([[float(row == chosen)] * pairs for row in range(rows)])
+        for chosen in (0, 1)
+    )
+    return top, bottom
+
+
+@fused
+def _cos_sin(turns: mx.array, top: mx.array, bottom: mx.array) -> mx.array:
+    return turns.real * top + turns.imag * bottom
+
+
+@fused
+def _minus_sin_cos(turns: mx.array, top: mx.array, bottom: mx.array) -> mx.array:
+    return turns.real * bottom - turns.imag * top
+
+
+@fused
+def _mix(
+    a: mx.array, b: mx.array, first: mx.array, second: mx.array, like: mx.array
+) -> mx.array:
+    return (a * first + b * second).astype(like.dtype)
+
+
+@fused
+def _mix_turns(
+    a: mx.array,
+    b: mx.array,
+    turns: mx.array,
+    top: mx.array,
+    bottom: mx.array,
+    like: mx.array,
+) -> mx.array:
+    return _mix(
+        a, b, _cos_sin(turns, top, bottom), _minus_sin_cos(turns, top, bottom), like
+    )
+
+
+@fused
+def _mix_blocks(
+    a: mx.array,
+    b: mx.array,
+    turns: mx.array,
+    top: mx.array,
+    bottom: mx.array,
+    is_tail: mx.array,
+    blocks: mx.array,
+    like: mx.array,
+) -> mx.array:
+    return mx.where(
+        is_tail, blocks.astype(like.dtype), _mix_turns(a, b, turns, top, bottom, like)
+    )
+
+
+@fused
+def _multiply(pairs: mx.array, turns: mx.array) -> mx.array:
+    return pairs * turns
