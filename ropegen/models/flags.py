@@ -1,0 +1,33 @@
+"""What the user settles on the command line of `ropegen add`."""
+
+from typing import Any
+
+from ropegen.schema import Table, parse
+from ropegen.spec import Spec
+
+SPEC_KEYS = ("head_dim", "rotary_dim", "max_len", "base", "layout")
+
+
+class Flags(Table):
+    head_dim: int | None = None
+    rotary_dim: int | None = None
+    max_len: int | None = None
+    base: float | None = None
+    layout: str | None = None
+    model_type: str | None = None
+    part: str | None = None
+    text_only: bool = False
+
+    @classmethod
+    def from_command_line(cls, values: dict[str, Any]) -> "Flags":
+        """Each value is held to the limits of the variant key that it sets."""
+        widest = {"head_dim": 1024, "max_len": 1}
+        for key in SPEC_KEYS:
+            if values[key] is not None:
+                parse(Spec, widest | {key: values[key]}, spell(key))
+        return cls(**values)
+
+
+def spell(key: str) -> str:
+    """The flag that sets a key."""
+    return "--" + key.replace("_", "-")

@@ -1,0 +1,99 @@
+"""Has transformers fill in a configuration's defaults and settle its spellings."""
+
+import copy
+import dataclasses
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ropegen.errors import InputError
+
+# A configuration builds a list this long, so a larger count must not reach it.
+MAX_COUNT = 100_000
+COUNT_KEY = re.compile(r"(_layers?|num_labels)$")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers logs advice about torch and unused keys; we say what matters."""
+    previous = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def config_class(model_type: object) -> Any:
+    """transformers' class for a model type, or None."""
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+    is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    return CONFIG_MAPPING[model_type] if is_known else None
+
+
+def normalise(keys: dict[str, Any], label: str) -> Any:
+    """The transformers configuration for `keys`, whose model type it knows."""
+    cls = config_class(keys["model_type"])
+    keys = _respell_numbers(keys, "", _float_keys(cls), label)
+    try:
+        return _construct(cls, keys)
+    except Exception as error:  # Each configuration class fails in its own way.
+        reason = " ".join(str(error).split())[:300]
+    key = _key_at_fault(cls, keys, keys)
+    raise InputError(
+        f"{label}: {key + ': ' if key else ''}transformers rejects it ({reason}); "
+        "correct the value"
+    )
+
+
+def _construct(cls: Any, keys: dict[str, Any]) -> Any:
+    config = cls.from_dict(copy.deepcopy(keys))
+    text = config.get_text_config(decoder=True)
+    if getattr(text, "rope_parameters", None):
+        # A model does this again as it starts, which picks up keys outside the block.
+        text.standardize_rope_params()
+    return config
+
+
+def _key_at_fault(cls: Any, keys: dict[str, Any], table: dict[str, Any]) -> str:
+    """The key in `table` without which `keys` loads: many errors do not name it."""
+    for key in list(table)[:500]:
+        value = table.pop(key)
+        try:
+            _construct(cls, keys)
+        except Exception:
+            continue
+        finally:
+            table[key] = value
+        inner = _key_at_fault(cls, keys, value) if isinstance(value, dict) else ""
+        return f"{key}.{inner}" if inner else key
+    return ""
+
+
+def _float_keys(cls: Any) -> set[str]:
+    """The keys of a class and its parts that take `1.0` and refuse `1`."""
+    if not dataclasses.is_dataclass(cls):
+        return set()
+    types = {field.name: str(field.type) for field in dataclasses.fields(cls)}
+    own = {key for key, kind in types.items() if "float" in kind and "int" not in kind}
+    return own.union(*map(_float_keys, getattr(cls, "sub_configs", {}).values()))
+
+
+def _respell_numbers(value: Any, key: str, float_keys: set[str], label: str) -> Any:
+    """JSON has one kind of number, but transformers tells `1e6` from `1000000`."""
+    if isinstance(value, dict):
+        float_keys = float_keys | _float_keys(config_class(value.get("model_type")))
+        return {k: _respell_numbers(v, k, float_keys, label) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_respell_numbers(item, key, float_keys, label) for item in value]
+    if type(value) not in (int, float) or value % 1 or abs(value) > 1e300:
+        return value
+    if value > MAX_COUNT and COUNT_KEY.search(key):
+        raise InputError(f"{label}: {key}: {value:g} is past {MAX_COUNT}; correct it")
+    return float(value) if key in float_keys else int(value)

@@ -1,0 +1,198 @@
+"""Measures the rotations that a transformers model really applies. Needs torch.
+
+The model is built at full size with no weights and run on a few tokens. Each call that
+its attention layers make to a rotary function is repeated on basis vectors, which gives
+that rotation's matrices. Nothing here knows about ropegen.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+MAX_AXES = 4
+# Position 0, position 1, position 1 on each axis alone, then the last position.
+TOKENS = MAX_AXES + 3
+
+
+class CannotRun(Exception):
+    """transformers' code did not run on this configuration."""
+
+
+@dataclass
+class Measured:
+    layer_type: str | None
+    # (token, column in, column out) over the whole head, or the slice for MLA.
+    matrices: np.ndarray
+
+
+def probe_positions(max_len: int) -> np.ndarray:
+    """The position of each token on each axis."""
+    steps = np.eye(MAX_AXES, dtype=int)
+    return np.array([[0, 1, *step, max_len - 1] for step in steps])
+
+
+def modelling_module(config: Any) -> Any:
+    name = type(config).__module__.replace(".configuration_", ".modeling_")
+    return importlib.import_module(name)
+
+
+def measure(config: Any, max_len: int) -> list[Measured]:
+    """A rotation for each attention layer that has one."""
+    failure: Exception = LookupError("no model class takes this configuration")
+    for model_class in _model_classes(config):
+        try:
+            return _run(_weightless(model_class, config), config, max_len)
+        except Exception as error:
+            failure = error
+    raise CannotRun(f"{type(failure).__name__}: {failure}") from failure
+
+
+def _model_classes(config: Any) -> list[type]:
+    """The models built from this configuration, those without a task head first."""
+
+    def takes_config(model_class: type) -> bool:
+        parameter = inspect.signature(model_class.__init__).parameters.get("config")
+        declared = [model_class.config_class, parameter and parameter.annotation]
+        return type(config) in declared and "forward" in vars(model_class)
+
+    classes = [
+        value
+        for value in vars(modelling_module(config)).values()
+        if inspect.isclass(value) and issubclass(value, PreTrainedModel)
+    ]
+    return sorted(filter(takes_config, classes), key=lambda c: "For" in c.__name__)[:3]
+
+
+def _weightless(model_class: type, config: Any) -> Any:
+    config._attn_implementation = "eager"
+    with torch.device("meta"):
+        model = model_class(config)
+    for module in model.modules():
+        buffers = dict(module.named_buffers(recurse=False))
+        for name, buffer in buffers.items():
+            module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+        if buffers:
+            # As from_pretrained does: this computes inv_freq.
+            model._init_weights(module)
+        for name, weight in list(module.named_parameters(recurse=False)):
+            filler = torch.full((), 0.5, dtype=weight.dtype).expand(weight.shape)
+            module._parameters[name] = torch.nn.Parameter(filler, requires_grad=False)
+        if type(module).__name__.endswith(("Experts", "MoE", "Mixer", "DeltaNet")):
+            _skip(module)
+    return model.eval()
+
+
+def _skip(module: Any) -> None:
+    """Pass over a slow block that holds no attention."""
+    module.forward = lambda *args, **kwargs: [*args, *kwargs.values()][0]
+
+
+def _cheap_linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    return torch.full((*x.shape[:-1], weight.shape[0]), 0.1, dtype=x.dtype)
+
+
+def _run(model: Any, config: Any, max_len: int) -> list[Measured]:
+    measured: list[Measured] = []
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(mock.patch("torch.nn.functional.linear", _cheap_linear))
+        stack.enter_context(_recording(modelling_module(config), config, measured))
+        for module in model.modules():
+            if type(module).__name__.endswith("RotaryEmbedding"):
+                _move_tokens(module, max_len)
+        accepted = inspect.signature(model.forward).parameters
+        if "input_ids" in accepted:
+            inputs = {"input_ids": torch.full((1, TOKENS), 5)}
+        else:
+            inputs = {next(iter(accepted)): torch.ones(1, TOKENS, config.hidden_size)}
+        model(**inputs, use_cache=False)
+    return measured
+
+
+def _move_tokens(rotary: Any, max_len: int) -> None:
+    """Make a rotary module see the probe's positions."""
+    forward = rotary.forward
+
+    def moved(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(forward).bind(*args, **kwargs)
+        given = call.arguments["position_ids"]
+        sections = getattr(rotary, "mrope_section", None)
+        positions = torch.tensor(probe_positions(max_len))[:, None]
+        if given.shape[-1] == TOKENS:
+            axes = len(sections) if isinstance(sections, list) else len(given)
+            has_axes = given.ndim == 3 or isinstance(sections, list)
+            call.arguments["position_ids"] = (
+                positions[:axes] if has_axes else positions[0]
+            )
+        return forward(*call.args, **call.kwargs)
+
+    rotary.forward = moved
+
+
+@contextmanager
+def _recording(module: Any, config: Any, measured: list[Measured]) -> Iterator[None]:
+    seen = set()
+
+    def recorder(apply: Callable[..., Any]) -> Callable[..., Any]:
+        def record(*args: Any, **kwargs: Any) -> Any:
+            layer = inspect.currentframe().f_back.f_locals.get("self")
+            # A sparse-attention indexer has a rotation of its own, which is left out.
+            name = type(layer).__name__
+            if ("Attention" in name or "MLA" in name) and layer not in seen:
+                seen.add(layer)
+                matrices = _matrices(apply, args, kwargs)
+                measured.append(
+                    Measured(
+                        _layer_type(layer, config),
+                        _over_whole_head(matrices, layer, args[0]),
+                    )
+                )
+            return apply(*args, **kwargs)
+
+        return record
+
+    with ExitStack() as stack:
+        for name, apply in list(vars(module).items()):
+            if name.startswith("apply_") and "rotary" in name:
+                stack.enter_context(mock.patch.object(module, name, recorder(apply)))
+        yield
+
+
+def _matrices(apply: Callable[..., Any], args: Any, kwargs: Any) -> np.ndarray:
+    query = args[0]
+    width = query.shape[-1]
+    tokens_first = query.shape[1] == TOKENS and query.shape[2] != TOKENS
+    # One head for each basis vector.
+    basis = torch.eye(width)[None, None].expand(1, TOKENS, -1, -1).contiguous()
+    basis = basis if tokens_first else basis.transpose(1, 2)
+    second = list(inspect.signature(apply).parameters)[1]
+    probes = [basis, basis] if second in ("k", "xk") and len(args) > 1 else [basis]
+    result = apply(*probes, *args[len(probes) :], **kwargs)
+    rotated = (result[0] if isinstance(result, tuple) else result)[0]
+    return (rotated if tokens_first else rotated.transpose(0, 1)).numpy().copy()
+
+
+def _over_whole_head(matrices: np.ndarray, layer: Any, query: Any) -> np.ndarray:
+    """Add the columns that the layer sliced off before it rotated the rest."""
+    width = matrices.shape[-1]
+    head = getattr(layer, "head_dim", getattr(layer, "head_size", width))
+    if hasattr(layer, "qk_rope_head_dim") or head == width:
+        return matrices
+    start = query.storage_offset() % head
+    whole = np.tile(np.eye(head, dtype=np.float32), (TOKENS, 1, 1))
+    whole[:, start : start + width, start : start + width] = matrices
+    return whole
+
+
+def _layer_type(layer: Any, config: Any) -> str | None:
+    layer_types = getattr(config, "layer_types", None) or []
+    index = getattr(layer, "layer_idx", None)
+    return dict(enumerate(layer_types)).get(index)
