@@ -43,7 +43,7 @@ def normalise(keys: dict[str, Any], label: str) -> Any:
     keys = _respell_numbers(keys, "", _float_keys(cls), label)
     try:
         return _construct(cls, keys)
-    except Exception as error:  # Each configuration class fails in its own way.
+    except Exception as error:  # noqa: BLE001 (each class fails in its own way)
         reason = " ".join(str(error).split())[:300]
     key = _key_at_fault(cls, keys, keys)
     raise InputError(
@@ -67,7 +67,7 @@ def _key_at_fault(cls: Any, keys: dict[str, Any], table: dict[str, Any]) -> str:
         value = table.pop(key)
         try:
             _construct(cls, keys)
-        except Exception:
+        except Exception:  # noqa: BLE001, S112
             continue
         finally:
             table[key] = value

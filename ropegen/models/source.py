@@ -57,7 +57,7 @@ def _download(model: str) -> Path:
         problem = "no such path, and no such model on the Hugging Face hub; check it"
     except errors.RemoteEntryNotFoundError:
         problem = f"the hub has no {CONFIG} for it; use the original model's id"
-    except Exception as error:  # Each HTTP client has errors of its own.
+    except Exception as error:  # noqa: BLE001 (each HTTP client has its own)
         problem = (
             f"no such path, and the Hugging Face hub is unreachable "
             f"({type(error).__name__}); check the connection and HF_HUB_OFFLINE"

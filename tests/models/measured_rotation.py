@@ -5,21 +5,29 @@ its attention layers make to a rotary function is repeated on basis vectors, whi
 that rotation's matrices. Nothing here knows about ropegen.
 """
 
-import importlib
+import importlib.util
 import inspect
+import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import MODEL_MAPPING, PreTrainedModel
 
 MAX_AXES = 4
 # Position 0, position 1, position 1 on each axis alone, then the last position.
 TOKENS = MAX_AXES + 3
+MAX_LAYERS = 13
+SLOW_BLOCK = "(Experts|MoE|Moe|MLP|Mixer|DeltaNet|DeltaAttention)$"
+
+
+class _Enough(Exception):
+    """Stops a model whose layers have begun to repeat."""
 
 
 class CannotRun(Exception):
@@ -41,51 +49,85 @@ def probe_positions(max_len: int) -> np.ndarray:
 
 def modelling_module(config: Any) -> Any:
     name = type(config).__module__.replace(".configuration_", ".modeling_")
+    if importlib.util.find_spec(name) is None:  # It borrows another type's code.
+        name = MODEL_MAPPING[type(config)].__module__
     return importlib.import_module(name)
 
 
 def measure(config: Any, max_len: int) -> list[Measured]:
     """A rotation for each attention layer that has one."""
-    failure: Exception = LookupError("no model class takes this configuration")
-    for model_class in _model_classes(config):
+    config._attn_implementation = "eager"
+    module = modelling_module(config)
+    attempts = [partial(_run_model, cls) for cls in _model_classes(config)]
+    # Some models need audio, images or an encoder's output; their layers do not.
+    attempts += [
+        partial(_run_layer, attention, rotary)
+        for attention in _classes_for(config, "Attention")
+        for rotary in _classes_for(config, "RotaryEmbedding")
+    ]
+    failures = []
+    for attempt in attempts:
+        measured: list[Measured] = []
         try:
-            return _run(_weightless(model_class, config), config, max_len)
-        except Exception as error:
-            failure = error
-    raise CannotRun(f"{type(failure).__name__}: {failure}") from failure
+            with (
+                torch.no_grad(),
+                mock.patch("torch.nn.functional.linear", _cheap_linear),
+                _recording(module, config, measured),
+                suppress(_Enough),
+            ):
+                attempt(config, max_len)
+            return measured
+        except Exception as error:  # noqa: BLE001
+            failures.append(f"{type(error).__name__}: {error}"[:150])
+    raise CannotRun("; ".join(failures))
+
+
+def _classes_for(config: Any, suffix: str) -> list[type]:
+    """The text tower's classes of one kind, those made for this configuration first."""
+    classes = [
+        value
+        for name, value in vars(modelling_module(config)).items()
+        if name.endswith(suffix) and not re.search("Vision|Cross", name)
+    ]
+    return sorted(classes, key=lambda cls: _declared_config(cls) is not type(config))
+
+
+def _declared_config(cls: type) -> Any:
+    parameter = inspect.signature(cls.__init__).parameters.get("config")
+    return parameter and parameter.annotation
 
 
 def _model_classes(config: Any) -> list[type]:
     """The models built from this configuration, those without a task head first."""
 
     def takes_config(model_class: type) -> bool:
-        parameter = inspect.signature(model_class.__init__).parameters.get("config")
-        declared = [model_class.config_class, parameter and parameter.annotation]
+        declared = [model_class.config_class, _declared_config(model_class)]
+        declared.append(borrowed is model_class and type(config))
         return type(config) in declared and "forward" in vars(model_class)
 
+    borrowed = MODEL_MAPPING.get(type(config), None)
     classes = [
         value
         for value in vars(modelling_module(config)).values()
         if inspect.isclass(value) and issubclass(value, PreTrainedModel)
     ]
-    return sorted(filter(takes_config, classes), key=lambda c: "For" in c.__name__)[:3]
+    return sorted(filter(takes_config, classes), key=lambda c: "For" in c.__name__)[:2]
 
 
-def _weightless(model_class: type, config: Any) -> Any:
-    config._attn_implementation = "eager"
+def _weightless(build: Callable[[], Any]) -> Any:
     with torch.device("meta"):
-        model = model_class(config)
+        model = build()
     for module in model.modules():
         buffers = dict(module.named_buffers(recurse=False))
         for name, buffer in buffers.items():
             module._buffers[name] = torch.zeros_like(buffer, device="cpu")
-        if buffers:
+        if buffers and isinstance(model, PreTrainedModel):
             # As from_pretrained does: this computes inv_freq.
             model._init_weights(module)
         for name, weight in list(module.named_parameters(recurse=False)):
             filler = torch.full((), 0.5, dtype=weight.dtype).expand(weight.shape)
             module._parameters[name] = torch.nn.Parameter(filler, requires_grad=False)
-        if type(module).__name__.endswith(("Experts", "MoE", "Mixer", "DeltaNet")):
+        if re.search(SLOW_BLOCK, type(module).__name__):
             _skip(module)
     return model.eval()
 
@@ -99,22 +141,43 @@ def _cheap_linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return torch.full((*x.shape[:-1], weight.shape[0]), 0.1, dtype=x.dtype)
 
 
-def _run(model: Any, config: Any, max_len: int) -> list[Measured]:
-    measured: list[Measured] = []
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(mock.patch("torch.nn.functional.linear", _cheap_linear))
-        stack.enter_context(_recording(modelling_module(config), config, measured))
-        for module in model.modules():
-            if type(module).__name__.endswith("RotaryEmbedding"):
-                _move_tokens(module, max_len)
-        accepted = inspect.signature(model.forward).parameters
-        if "input_ids" in accepted:
-            inputs = {"input_ids": torch.full((1, TOKENS), 5)}
-        else:
-            inputs = {next(iter(accepted)): torch.ones(1, TOKENS, config.hidden_size)}
-        model(**inputs, use_cache=False)
-    return measured
+def _run_model(model_class: type, config: Any, max_len: int) -> None:
+    model = _weightless(lambda: model_class(config))
+    for module in model.modules():
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            _move_tokens(module, max_len)
+    if config.model_type == "roformer":
+        table = model.encoder.embed_positions
+        rows = table.create_weight()[probe_positions(max_len)[0]]
+        table.forward = lambda *args, **kwargs: rows
+    model(input_ids=torch.full((1, TOKENS), 5), use_cache=False)
+
+
+def _run_layer(attention: type, rotary_class: type, config: Any, max_len: int) -> None:
+    rotary = rotary_class(config)
+    _move_tokens(rotary, max_len)
+    x = torch.ones(1, TOKENS, config.hidden_size)
+    layer_types = getattr(config, "layer_types", None) or [None]
+    for layer_type in dict.fromkeys(layer_types):
+        known = {
+            "config": config,
+            "layer_idx": layer_types.index(layer_type),
+            "layer_type": layer_type,
+            "is_causal": True,
+            "x": x,
+            "hidden_states": x,
+            "context_hidden_states": x[:, :0],
+            "position_ids": torch.arange(TOKENS)[None],
+            "attention_mask": None,
+        }
+        known["position_embeddings"] = _call(rotary, rotary_class.forward, known)
+        layer = _weightless(partial(_call, attention, attention.__init__, known))
+        _call(layer, layer.forward, known)
+
+
+def _call(target: Any, function: Any, known: dict[str, Any]) -> Any:
+    wanted = inspect.signature(function).parameters
+    return target(**{key: known[key] for key in wanted if key in known})
 
 
 def _move_tokens(rotary: Any, max_len: int) -> None:
@@ -155,6 +218,8 @@ def _recording(module: Any, config: Any, measured: list[Measured]) -> Iterator[N
                         _over_whole_head(matrices, layer, args[0]),
                     )
                 )
+            if len(measured) == MAX_LAYERS:
+                raise _Enough
             return apply(*args, **kwargs)
 
         return record
@@ -163,6 +228,15 @@ def _recording(module: Any, config: Any, measured: list[Measured]) -> Iterator[N
         for name, apply in list(vars(module).items()):
             if name.startswith("apply_") and "rotary" in name:
                 stack.enter_context(mock.patch.object(module, name, recorder(apply)))
+        if config.model_type == "roformer":  # Its function is a method, tables first.
+            layer, name = (
+                module.RoFormerSelfAttention,
+                "apply_rotary_position_embeddings",
+            )
+            method = getattr(layer, name)
+            record = recorder(lambda q, k, table: method(table, q, k))
+            moved = lambda self, table, q, k: record(q, k, table)
+            stack.enter_context(mock.patch.object(layer, name, moved))
         yield
 
 

@@ -59,7 +59,7 @@ def test_real_config(model, tmp_path, monkeypatch):
     assert specs.keys() == wanted.keys()
 
     build = [sys.executable, "-m", "ropegen", "build"]
-    built = subprocess.run(build, capture_output=True, text=True)
+    built = subprocess.run(build, check=False, capture_output=True, text=True)
     assert built.returncode == 0, built.stdout + built.stderr
     monkeypatch.syspath_prepend(tmp_path)
     for name, variant in wanted.items():
