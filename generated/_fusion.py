@@ -2,9 +2,10 @@
 # Shared by every variant in this folder. Rebuild: ropegen build
 """Fuses elementwise code, and tells when a transform stops MLX from doing so."""
 
+import functools
 import itertools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import mlx.core as mx
 
@@ -13,19 +14,31 @@ from ._arguments import Arrays, Where
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# `ropegen verify` replaces this to run most of its cases unfused, since on a CPU each
+# fused loop costs a C++ compile.
+compile_graph: Callable[..., Any] = mx.compile
+
+
+def replayed(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile for each shape: replaying a trace costs less than the Python that made it.
+
+    MLX keeps every trace for ever, so this is only for calls that take few shapes.
+    """
+    return cast(Callable[P, T], compile_graph(function))
+
 
 def fused(function: Callable[P, T]) -> Callable[P, T]:
     """Compile without shapes, so that one trace serves every length.
 
     Only for elementwise code: a slice would raise here, and `mx.take` would go wrong.
     """
-    return cast(Callable[P, T], mx.compile(function, shapeless=True))
+    return cast(Callable[P, T], compile_graph(function, shapeless=True))
 
 
 _clock = itertools.count()
 
 
-@fused
+@functools.partial(mx.compile, shapeless=True)
 def _last_run(*arrays: mx.array) -> int:
     return next(_clock)
 
@@ -41,4 +54,4 @@ def is_traced(arrays: Arrays, where: Where) -> bool:
     now = next(_clock)
     if _last_run(*arrays) < now:
         return False
-    return next(_clock) < _last_run(*arrays)
+    return bool(next(_clock) < _last_run(*arrays))

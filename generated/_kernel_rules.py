@@ -2,12 +2,12 @@
 # Shared by every variant in this folder. Rebuild: ropegen build
 """Rules for `mx.grad`, `mx.jvp` and `mx.vmap`, which a bare kernel lacks.
 
-The rules add nodes to the graph, so they are attached only to calls under a transform.
+The rules add nodes to the graph, so only a call under a transform is given them.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import mlx.core as mx
 
@@ -68,21 +68,25 @@ def traced_rotation(
     def vmap(
         xs: Arrays, where: Where, axes: Axes, where_axis: int | None
     ) -> tuple[Arrays, Axes]:
+        # MLX needs every output mapped, so map every input, on axis 0.
+        given = zip([*xs, where], [*axes, where_axis], strict=True)
+        count = next(
+            cast(mx.array, a).shape[axis] for a, axis in given if axis is not None
+        )
+        xs = [
+            (
+                mx.broadcast_to(x, (count, *x.shape))
+                if axis is None
+                else x.moveaxis(axis, 0)
+            )
+            for x, axis in zip(xs, axes, strict=True)
+        ]
         if where_axis is None:
             # The mapped axis becomes one more axis of heads.
-            moved = [
-                x if axis is None else mx.moveaxis(x, axis, -3)
-                for x, axis in zip(xs, axes, strict=True)
-            ]
-            return rotate(moved, where, gains), [
-                None if axis is None else x.ndim - 3
-                for x, axis in zip(xs, axes, strict=True)
-            ]
-        assert isinstance(where, mx.array)
-        return [
-            _rotate_each(rotate, x, axis, mx.moveaxis(where, where_axis, 0), gains)
-            for x, axis in zip(xs, axes, strict=True)
-        ], [0] * len(xs)
+            outputs = rotate([x.moveaxis(0, -3) for x in xs], where, gains)
+            return outputs, [x.ndim - 3 for x in xs]
+        where = cast(mx.array, where).moveaxis(where_axis, 0)
+        return [_rotate_each(rotate, x, where, gains) for x in xs], [0] * len(xs)
 
     return _with_rules(
         xs,
@@ -95,11 +99,10 @@ def traced_rotation(
 
 
 def _rotate_each(
-    rotate: Rotate, x: mx.array, axis: int | None, where: mx.array, gains: Gains
+    rotate: Rotate, x: mx.array, where: mx.array, gains: Gains
 ) -> mx.array:
-    """Rotate once for each entry along axis 0 of `where`, as one larger batch."""
+    """Rotate once for each entry along axis 0 of `x` and `where`, as one larger batch."""
     count = len(where)
-    x = mx.broadcast_to(x, (count, *x.shape)) if axis is None else x.moveaxis(axis, 0)
     batch = x.shape[1] if x.ndim > 3 else 1
     if where.ndim == 2:
         where = mx.broadcast_to(where, (count, batch)).reshape(-1)
@@ -123,8 +126,10 @@ def traced_norm_rotation(
         arrays: Arrays, where: Where, axes: Axes, where_axis: int | None
     ) -> tuple[Arrays, Axes]:
         if where_axis is None:
-            return mx.vmap(lambda a: stepwise(a, where), (axes,))(arrays), [0, 0]
-        return mx.vmap(stepwise, (axes, where_axis))(arrays, where), [0, 0]
+            return mx.vmap(lambda *a: stepwise(a, where), tuple(axes))(*arrays), [0, 0]
+        return mx.vmap(lambda at, *a: stepwise(a, at), (where_axis, *axes))(
+            where, *arrays
+        ), [0, 0]
 
     return _with_rules(
         arrays,

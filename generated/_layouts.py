@@ -6,6 +6,7 @@ Small inputs pay for each operation and large ones for each pass over memory, so
 take different forms. Under a transform MLX fuses nothing, so that has its own form too.
 """
 
+import abc
 from typing import Any
 
 import mlx.core as mx
@@ -15,16 +16,18 @@ from ._fusion import fused
 from ._rows import Rows
 
 # In elements. From here on, a faster inner loop is worth a few more operations.
-_LARGE = 2**15
+_LARGE = 2**14
 # Past this, a float32 copy of the input costs more in page faults than it saves.
 _MAX_WIDENED = 2**21
 
+_ONE = mx.array(1.0)
+
 
 def is_small(x: mx.array, rows: Rows) -> bool:
-    return x.size < (_LARGE if rows.is_kept else 4 * _LARGE)
+    return x.size < (_LARGE if rows.is_kept else 8 * _LARGE)
 
 
-class Layout:
+class Layout(abc.ABC):
     def __init__(self, head_dim: int, pairs: int) -> None:
         self._pairs, self._rotary_dim = pairs, 2 * pairs
         self._is_partial = self._rotary_dim < head_dim
@@ -41,32 +44,41 @@ class Layout:
 
     def apply_traced(self, x: mx.array, rows: Rows) -> mx.array:
         """As `apply`, in operations that every transform supports."""
-        output: mx.array = self._with_gradient(x, *rows.derive(self._planes))
+        output: mx.array = self._with_gradient(x, *rows.derive(self._cos_and_sin))
         return output
 
-    def _apply_plainly(self, x: mx.array, *planes: mx.array) -> mx.array:
-        head = x[..., : self._rotary_dim] if self._is_partial else x
-        turned = self._turn_plainly(head.astype(mx.float32), *planes).astype(x.dtype)
+    def _cos_and_sin(self, turns: mx.array) -> tuple[mx.array, mx.array]:
+        """For every column, with the sign that its partner takes folded into sin."""
+        turns = _without_unit_axis(turns)
+        cos, sin = turns.real, turns.imag
+        return self._join(cos, cos), self._join(-sin, sin)
+
+    def _apply_plainly(
+        self, x: mx.array, cos: mx.array, sin: mx.array, sign: int = 1
+    ) -> mx.array:
+        head = (x[..., : self._rotary_dim] if self._is_partial else x).astype(
+            mx.float32
+        )
+        own, partners = head * cos, self._partners(head) * sin
+        turned = (own + partners if sign > 0 else own - partners).astype(x.dtype)
         return _with_tail(turned, x) if self._is_partial else turned
 
     def _pull_back(self, inputs: Any, gradient: mx.array, _: mx.array) -> Any:
-        _, *planes = inputs
-        # The planes come from integers, so nothing ever reads their gradients.
-        return self._apply_plainly(gradient, *self._reverse(*planes)), *planes
+        _, cos, sin = inputs
+        # cos and sin come from integers, so nothing ever reads their gradients.
+        return self._apply_plainly(gradient, cos, sin, sign=-1), cos, sin
 
+    @abc.abstractmethod
     def _turn(self, x: mx.array, rows: Rows, like: mx.array) -> mx.array:
-        raise NotImplementedError
+        """`apply` for columns that all rotate."""
 
-    def _planes(self, turns: mx.array) -> tuple[mx.array, mx.array]:
-        """The rows as two real arrays."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _join(self, firsts: mx.array, seconds: mx.array) -> mx.array:
+        """Lay out the first and second members of the pairs as columns."""
 
-    def _reverse(self, first: mx.array, second: mx.array) -> tuple[mx.array, mx.array]:
-        """The planes of the opposite angle."""
-        raise NotImplementedError
-
-    def _turn_plainly(self, x: mx.array, first: mx.array, second: mx.array) -> mx.array:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _partners(self, x: mx.array) -> mx.array:
+        """`x` with the members of each pair swapped."""
 
 
 class Half(Layout):
@@ -83,7 +95,7 @@ class Half(Layout):
             self._block_masks = (*_row_masks(blocks, pairs), is_tail)
 
     def apply(self, x: mx.array, rows: Rows, like: mx.array) -> mx.array:
-        if not self._has_block_tail or x.size >= _LARGE // 2:
+        if not self._has_block_tail or x.size >= _LARGE:
             return super().apply(x, rows, like)
         shape = x.shape
         blocks = x.reshape(*shape[: -2 if rows.is_one_token else -1], -1, self._pairs)
@@ -102,7 +114,7 @@ class Half(Layout):
         # A single token's own axis can hold the two rows.
         a, b = mx.split(x if rows.is_one_token else mx.expand_dims(x, -2), 2, -1)
         if is_large:
-            mixed = _mix(a, b, *rows.derive(self._planes), like)
+            mixed = _mix(a, b, *rows.derive(self._planes), _ONE, like)
         else:
             mixed = _mix_turns(a, b, rows.turns, *self._row_masks, like)
         return narrow(mixed, dtype).reshape(shape)
@@ -111,12 +123,11 @@ class Half(Layout):
         top, bottom = self._row_masks
         return _cos_sin(turns, top, bottom), _minus_sin_cos(turns, top, bottom)
 
-    def _reverse(self, first: mx.array, second: mx.array) -> tuple[mx.array, mx.array]:
-        return second[..., ::-1, :], first[..., ::-1, :]
+    def _join(self, firsts: mx.array, seconds: mx.array) -> mx.array:
+        return mx.concatenate([firsts, seconds], -1)
 
-    def _turn_plainly(self, x: mx.array, first: mx.array, second: mx.array) -> mx.array:
-        a, b = mx.split(mx.expand_dims(x, -2), 2, -1)
-        return (a * first + b * second).reshape(x.shape)
+    def _partners(self, x: mx.array) -> mx.array:
+        return mx.concatenate(mx.split(x, 2, -1)[::-1], -1)
 
 
 class Interleaved(Layout):
@@ -127,17 +138,11 @@ class Interleaved(Layout):
         turned = _multiply(widen(x).view(mx.complex64), turns)
         return narrow(turned.view(mx.float32), like.dtype).reshape(x.shape)
 
-    def _planes(self, turns: mx.array) -> tuple[mx.array, mx.array]:
-        turns = _without_unit_axis(turns)
-        cos, sin = turns.real, turns.imag
-        return mx.repeat(cos, 2, -1), mx.stack([-sin, sin], -1).flatten(-2)
+    def _join(self, firsts: mx.array, seconds: mx.array) -> mx.array:
+        return mx.stack([firsts, seconds], -1).flatten(-2)
 
-    def _reverse(self, first: mx.array, second: mx.array) -> tuple[mx.array, mx.array]:
-        return first, -second
-
-    def _turn_plainly(self, x: mx.array, first: mx.array, second: mx.array) -> mx.array:
-        partners = mx.unflatten(x, -1, (self._pairs, 2))[..., ::-1].flatten(-2)
-        return x * first + partners * second
+    def _partners(self, x: mx.array) -> mx.array:
+        return mx.unflatten(x, -1, (self._pairs, 2))[..., ::-1].flatten(-2)
 
 
 def _with_tail(turned: mx.array, whole: mx.array) -> mx.array:
@@ -171,9 +176,15 @@ def _minus_sin_cos(turns: mx.array, top: mx.array, bottom: mx.array) -> mx.array
 
 @fused
 def _mix(
-    a: mx.array, b: mx.array, first: mx.array, second: mx.array, like: mx.array
+    a: mx.array,
+    b: mx.array,
+    first: mx.array,
+    second: mx.array,
+    one: mx.array,
+    like: mx.array,
 ) -> mx.array:
-    return (a * first + b * second).astype(like.dtype)
+    # With one more multiplication, g++ judges full-width vectors worthwhile: 20% quicker.
+    return ((a * first + b * second) * one).astype(like.dtype)
 
 
 @fused
@@ -185,9 +196,8 @@ def _mix_turns(
     bottom: mx.array,
     like: mx.array,
 ) -> mx.array:
-    return _mix(
-        a, b, _cos_sin(turns, top, bottom), _minus_sin_cos(turns, top, bottom), like
-    )
+    mixed = a * _cos_sin(turns, top, bottom) + b * _minus_sin_cos(turns, top, bottom)
+    return mixed.astype(like.dtype)
 
 
 @fused

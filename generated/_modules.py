@@ -29,12 +29,15 @@ class BaseRoPE(Module):
     _rotation: ClassVar[Rotation]
     _spec: ClassVar[Mapping[str, Any]]
 
-    def __init__(self, dims: int | None = None) -> None:
+    def __init__(self, dims: int | None = None, *, any_width: bool = False) -> None:
+        """With `any_width`, inputs may have any width from the rotated one up."""
         super().__init__()  # type: ignore[no-untyped-call]
         # As in `nn.RoPE`, `dims` is the rotated width.
         self.dims = self._spec["rotary_dim"]
         self.traditional = self._spec["layout"] == "interleaved"
-        _check_options({"rotary_dim": dims}, self._spec)
+        self._any_width = any_width
+        if dims != self._spec["head_dim"]:
+            _check_options({"rotary_dim": dims}, self._spec)
 
     def __bool__(self) -> bool:
         # A module is a dict, and one without arrays would be falsy.
@@ -49,7 +52,13 @@ class BaseRoPE(Module):
         inverse: bool = False,
         backend: str | None = None,
     ) -> mx.array:
-        return self._rotation.rotate((x,), offset, positions, backend, inverse)[0]
+        head_dim, dims = self._spec["head_dim"], self.dims
+        if not (self._any_width and head_dim != x.shape[-1] >= dims):
+            return self._rotation.rotate((x,), offset, positions, backend, inverse)[0]
+        padding = mx.zeros((*x.shape[:-1], head_dim - dims), x.dtype)
+        head = mx.concatenate([x[..., :dims], padding], -1)
+        head = self._rotation.rotate((head,), offset, positions, backend, inverse)[0]
+        return mx.concatenate([head[..., :dims], x[..., dims:]], -1)
 
 
 class BaseRotaryEmbedding(FrozenFrequencies):

@@ -59,7 +59,11 @@ inline float inverse_sqrt(float value) {
 // that. MLX's matrix loaders read the same way.
 template <typename T>
 inline bool load_packet(const device T* source, thread Packet<T>& packet) {
-  *(thread Unaligned<T>*)(&packet) = *(const device Unaligned<T>*)(source);
+  const Unaligned<T> loaded = *(const device Unaligned<T>*)(source);
+#pragma clang loop unroll(full)
+  for (int i = 0; i < width; i++) {
+    packet.at[i] = loaded.at[i];
+  }
   return true;
 }
 

@@ -78,6 +78,9 @@ def _position_cases(spec: Spec, draw: Callable[..., mx.array]) -> Iterator[Case]
     yield Case(
         "offsets that run past the limit", "rope", (q,), mx.array([last, -last - 1])
     )
+    yield Case(
+        "one token at each row's offset", "rope", (q[:, :, :1],), mx.array([last, 0])
+    )
     yield Case("inverse", "inverse", (q,), last - seq + 1)
     yield Case("gradient", "gradient", (q, k), mx.array([1, last // 2]))
 
@@ -132,16 +135,13 @@ def _layout_cases(spec: Spec, draw: Callable[..., mx.array]) -> Iterator[Case]:
 
 
 def large_cases(spec: Spec) -> list[Case]:
-    """Cases big enough for the portable path's forms for large inputs."""
+    """Cases big enough for the forms that the portable path keeps for large inputs."""
     dim, seq = spec.head_dim, min(16, spec.max_len)
-    random = np.random.default_rng(2)
     heads = 2**18 // (seq * dim) + 1
-    x = mx.array(random.standard_normal((1, seq, heads + 1, dim), np.float32))
-    x = x.astype(mx.bfloat16).swapaxes(1, 2)
-    qk, offset = (x[:, 1:], x[:, :1]), spec.max_len - seq
-    weights = (x[0, 0, 0], x[0, 1, 0])
+    values = np.random.default_rng(2).standard_normal((1, seq, heads, dim), np.float32)
+    x = mx.array(values).astype(mx.float16).swapaxes(1, 2)
+    qk, weights = (x, x[:, : heads // 8 + 1]), (x[0, 0, 0], x[0, 1, 0])
+    offset = spec.max_len - seq
     return [
-        Case(
-            "a large input, with the norm", "norm_rope_qk", qk, offset, weights=weights
-        )
+        Case("large inputs, with the norm", "norm_rope_qk", qk, offset, weights=weights)
     ]

@@ -52,7 +52,7 @@ class Host:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[list[Source]]:
-        """Run nothing, and afterwards compile all the kernels asked for, together."""
+        """Run nothing, and afterwards compile one variant's kernels all together."""
         self._collected = sources = []
         try:
             yield sources

@@ -14,7 +14,7 @@ from ropegen.verify.dispatch import Source
 
 HOST_HEADERS = TEMPLATES / "host"
 # Metal is C++14. The traps need no run-time library, so they are always on.
-LANGUAGE_FLAGS = ("-std=c++14", "-w", "-I", str(HOST_HEADERS))
+_LANGUAGE_FLAGS = ("-std=c++14", "-w", "-I", str(HOST_HEADERS))
 TRAP_FLAGS = (
     "-fsanitize=alignment,bounds,integer-divide-by-zero,signed-integer-overflow",
     "-fsanitize-undefined-trap-on-error",
@@ -48,7 +48,10 @@ def find_compiler(backend: str) -> list[str]:
 
 
 class Program:
-    """An executable that can run any of `sources`. It compiles in the background."""
+    """An executable that can run any of `sources`, which share a header.
+
+    It compiles in the background.
+    """
 
     def __init__(
         self,
@@ -57,17 +60,15 @@ class Program:
         sources: Sequence[Source],
         path: Path,
     ) -> None:
-        groups: dict[str, list[Source]] = {}
-        for source in sources:
-            groups.setdefault(source.header, []).append(source)
-        self.sources = [source for group in groups.values() for source in group]
+        self.sources = list(sources)
         template = ENVIRONMENT.get_template("host/program.cpp.jinja")
-        text = template.render(backend=backend, groups=groups.items())
         self._path, cpp = path, path.with_suffix(".cpp")
-        cpp.write_text(text, encoding="utf-8")
+        cpp.write_text(
+            template.render(backend=backend, sources=sources), encoding="utf-8"
+        )
         with path.with_suffix(".log").open("wb") as log:
             self._compiler = subprocess.Popen(
-                [*command, *LANGUAGE_FLAGS, cpp, "-o", path], stdout=log, stderr=log
+                [*command, *_LANGUAGE_FLAGS, cpp, "-o", path], stdout=log, stderr=log
             )
 
     def wait(self) -> int:

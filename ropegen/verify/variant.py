@@ -55,11 +55,11 @@ def verify_variant(
         references, common = References(spec), cases(spec)
         worst = 0.0
 
-        def check(backend: str, chosen: Sequence[Case]) -> None:
+        def check(module: Any, backend: str, chosen: Sequence[Case]) -> None:
             nonlocal worst
             for case in chosen:
                 with _blame(name, backend, case.name):
-                    outputs = case.run(variant, backend)
+                    outputs = case.run(module, backend)
                     references.check(case, outputs)
                 # In half precision, the rounding of the output hides everything else.
                 if outputs[0].dtype == mx.float32:
@@ -71,13 +71,13 @@ def verify_variant(
                 for case in common:
                     case.run(variant, backend)
         with _compiler_cache_lock():
-            check("mlx", common[:1])
-        with _without_fusion():
-            check("mlx", [*common, *large_cases(spec)])
+            check(variant, "mlx", common[:1])
+        with _unfused(files, name) as unfused:
+            check(unfused, "mlx", [*common, *large_cases(spec)])
         places = {"mlx": "GPU" if mx.default_device().type == mx.gpu else "CPU"}
         for backend in backends:
             with contextlib.nullcontext() if backend in hosts else mx.stream(mx.gpu):
-                check(backend, common)
+                check(variant, backend, common)
             if backend in hosts and not hosts[backend].launches:
                 with _blame(name, backend, "launch"):
                     raise Mismatch("the module never launched its kernel")
@@ -120,16 +120,13 @@ def _blame(name: str, backend: str, case: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_fusion() -> Iterator[None]:
-    """Run the same graphs unfused: on a CPU each fused loop costs a C++ compile."""
-    if mx.default_device().type == mx.gpu or "MLX_DISABLE_COMPILE" in os.environ:
-        yield
-        return
-    mx.disable_compile()
-    try:
-        yield
-    finally:
-        mx.enable_compile()
+def _unfused(files: Mapping[str, str], name: str) -> Iterator[Any]:
+    """A second copy of the variant, which runs the same graphs an operation at a time."""
+    with scratch_package(files) as load:
+        fusion: Any = load("_fusion")
+        if mx.default_device().type == mx.cpu:
+            fusion.compile_graph = lambda function, **_: function
+        yield load(name)
 
 
 def _compiler_cache_lock() -> FileLock:

@@ -4,18 +4,11 @@
 using uint = unsigned int;
 using ushort = unsigned short;
 
-#ifdef CHECK_ADDRESS_SPACES
-// clang cannot call a class's members in another address space, so use built-in types.
-using float16_t = __fp16;
-using bfloat16_t = short;
-#define device __attribute__((address_space(1)))
-#define constant __attribute__((address_space(2)))
-#else
 using float16_t = host::Half;
 using bfloat16_t = host::BFloat;
+
 #define device
 #define constant
-#endif
 #define thread
 
 namespace metal {

@@ -1,10 +1,9 @@
 """The backend that uses plain MLX operations, on any device."""
 
-from collections.abc import Callable
-
 import mlx.core as mx
 
 from ._arguments import FORWARD, Arrays, Gains, Where
+from ._fusion import replayed
 from ._layouts import Half, Interleaved, is_small
 from ._norm import rms_norm
 from ._rows import Form, RowFinder, Rows
@@ -20,9 +19,7 @@ class Portable:
         self._layout = (Half if layout == "half" else Interleaved)(
             head_dim, table.pairs
         )
-        # Replaying a trace costs less than the Python that made it. MLX keeps one for
-        # each shape for ever, so only small one-token calls, of few shapes, use this.
-        self._replay: Callable[..., mx.array] = mx.compile(self._apply_to_one_token)
+        self._replay = replayed(self._apply_to_one_token)
 
     def rotate(
         self,

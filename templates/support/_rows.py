@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from ._arguments import FORWARD, Gains, Where
-from ._fusion import fused
+from ._fusion import fused, replayed
 from ._table import Table, to_int32
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class RowFinder:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._recent = _Recent()
-        self._replay: Callable[..., mx.array] = mx.compile(self._look_up)
+        self._replay = replayed(self._look_up)
 
     def find(self, where: Where, seq: int, ndim: int, form: Form, gains: Gains) -> Rows:
         if isinstance(where, int):
