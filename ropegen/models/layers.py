@@ -6,6 +6,9 @@ from typing import Any
 from ropegen.errors import InputError
 from ropegen.models.identifying import BY_HAND, TextModel
 
+# Layers may override these, and one variant cannot serve two values.
+PER_LAYER_KEYS = ("head_dim", "qk_rope_head_dim", "hidden_size", "num_attention_heads")
+
 
 @dataclass(frozen=True)
 class Layers:
@@ -23,8 +26,7 @@ def layer_groups(model: TextModel) -> dict[str, Layers]:
     parameters = config.rope_parameters or {}
     if layer_types := config.nested_rope_parameter_keys(parameters):
         return _by_layer_type(model, layer_types)
-    every_layer = Layers(config, parameters)
-    _check_uniform(model)
+    every_layer = Layers(_config_of(model), parameters)
     if config.model_type in ("granite_swa", "granitemoe_swa"):
         return _by_layer_theta(every_layer)
     if config.model_type == "molmo2_text":
@@ -51,26 +53,24 @@ def _by_layer_type(model: TextModel, layer_types: list[str]) -> dict[str, Layers
     return groups
 
 
-def _config_of(model: TextModel, layer_type: str) -> Any:
-    if not model.config.is_heterogeneous:
-        return model.config
-    try:
-        return model.config.per_layer_config[layer_type]
-    except ValueError:
-        raise InputError(
-            f"{model.label}: per_layer_config: the {layer_type} layers differ from "
-            f"each other; {BY_HAND}"
-        ) from None
-
-
-def _check_uniform(model: TextModel) -> None:
-    varying = model.config.per_layer_attributes or ()
-    if any("rope" in key or "head_dim" in key for key in varying) or (
-        {"hidden_size", "num_attention_heads"} & set(varying)
-    ):
-        raise InputError(
-            f"{model.label}: per_layer_config: the layers' heads differ; {BY_HAND}"
-        )
+def _config_of(model: TextModel, layer_type: str | None = None) -> Any:
+    """The configuration that one type of layer sees, or that all of them do."""
+    config = model.config
+    if not config.is_heterogeneous:
+        return config
+    layers = [
+        layer
+        for index, layer in enumerate(config.per_layer_config)
+        if layer_type is None or config.layer_types[index] == layer_type
+    ] or [config.per_layer_config[0]]
+    for key in PER_LAYER_KEYS:
+        first = getattr(layers[0], key, None)
+        if any(getattr(layer, key, None) != first for layer in layers):
+            raise InputError(
+                f"{model.label}: per_layer_config: {key} differs between layers of "
+                f"one type; {BY_HAND}"
+            )
+    return layers[0]
 
 
 def _by_layer_theta(layers: Layers) -> dict[str, Layers]:

@@ -33,8 +33,9 @@ def config_class(model_type: object) -> Any:
     """transformers' class for a model type, or None."""
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-    is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    return CONFIG_MAPPING[model_type] if is_known else None
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
+        return CONFIG_MAPPING[model_type]
+    return None
 
 
 def normalise(keys: dict[str, Any], label: str) -> Any:

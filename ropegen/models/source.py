@@ -47,7 +47,7 @@ def _download(model: str) -> Path:
     from huggingface_hub.utils import logging
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity_error()
     disable_progress_bars()
     try:
         return Path(hf_hub_download(model, CONFIG))

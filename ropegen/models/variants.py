@@ -102,6 +102,9 @@ def _layout(model: TextModel) -> str:
 
 
 def _head_dim(model: TextModel, values: Values) -> int:
+    if model.config.model_type == "deepseek_v4":
+        # Each of its rotations sizes its own slice.
+        return int(model.config.head_dim * (values.partial_rotary_factor or 1))
     if model.family.width == SLICE and values.qk_rope_head_dim:
         return values.qk_rope_head_dim
     # The older types, with a fixed base, have no head_dim key.

@@ -23,7 +23,7 @@ MAX_AXES = 4
 # Position 0, position 1, position 1 on each axis alone, then the last position.
 TOKENS = MAX_AXES + 3
 MAX_LAYERS = 13
-SLOW_BLOCK = "(Experts|MoE|Moe|MLP|Mixer|DeltaNet|DeltaAttention)$"
+SLOW_BLOCK = "(Experts|MoE|Mixer|DeltaNet|DeltaAttention|LinearAttention)$"
 
 
 class _Enough(Exception):
@@ -58,7 +58,11 @@ def measure(config: Any, max_len: int) -> list[Measured]:
     """A rotation for each attention layer that has one."""
     config._attn_implementation = "eager"
     module = modelling_module(config)
-    attempts = [partial(_run_model, cls) for cls in _model_classes(config)]
+    attempts = [
+        partial(_run_model, model_class, given)
+        for model_class in _model_classes(config)
+        for given in ("input_ids", "inputs_embeds")
+    ]
     # Some models need audio, images or an encoder's output; their layers do not.
     attempts += [
         partial(_run_layer, attention, rotary)
@@ -105,10 +109,14 @@ def _model_classes(config: Any) -> list[type]:
         declared.append(borrowed is model_class and type(config))
         return type(config) in declared and "forward" in vars(model_class)
 
-    borrowed = MODEL_MAPPING.get(type(config), None)
+    module = modelling_module(config)
+    is_borrowed = not module.__name__.startswith(
+        type(config).__module__.rpartition(".")[0] + "."
+    )
+    borrowed = MODEL_MAPPING[type(config)] if is_borrowed else None
     classes = [
         value
-        for value in vars(modelling_module(config)).values()
+        for value in vars(module).values()
         if inspect.isclass(value) and issubclass(value, PreTrainedModel)
     ]
     return sorted(filter(takes_config, classes), key=lambda c: "For" in c.__name__)[:2]
@@ -141,7 +149,7 @@ def _cheap_linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return torch.full((*x.shape[:-1], weight.shape[0]), 0.1, dtype=x.dtype)
 
 
-def _run_model(model_class: type, config: Any, max_len: int) -> None:
+def _run_model(model_class: type, given: str, config: Any, max_len: int) -> None:
     model = _weightless(lambda: model_class(config))
     for module in model.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):
@@ -150,7 +158,9 @@ def _run_model(model_class: type, config: Any, max_len: int) -> None:
         table = model.encoder.embed_positions
         rows = table.create_weight()[probe_positions(max_len)[0]]
         table.forward = lambda *args, **kwargs: rows
-    model(input_ids=torch.full((1, TOKENS), 5), use_cache=False)
+    tokens = torch.full((1, TOKENS), 5)
+    embedded = torch.ones(1, TOKENS, config.hidden_size)
+    model(**{given: tokens if given == "input_ids" else embedded}, use_cache=False)
 
 
 def _run_layer(attention: type, rotary_class: type, config: Any, max_len: int) -> None:
@@ -158,12 +168,16 @@ def _run_layer(attention: type, rotary_class: type, config: Any, max_len: int) -
     _move_tokens(rotary, max_len)
     x = torch.ones(1, TOKENS, config.hidden_size)
     layer_types = getattr(config, "layer_types", None) or [None]
-    for layer_type in dict.fromkeys(layer_types):
+    for layer_type in set(layer_types) - {"conv"}:
         known = {
             "config": config,
             "layer_idx": layer_types.index(layer_type),
             "layer_type": layer_type,
             "is_causal": True,
+            "hidden_size": config.hidden_size,
+            "num_heads": config.num_attention_heads,
+            "num_attention_heads": config.num_attention_heads,
+            "num_key_value_heads": config.num_attention_heads,
             "x": x,
             "hidden_states": x,
             "context_hidden_states": x[:, :0],
@@ -172,11 +186,14 @@ def _run_layer(attention: type, rotary_class: type, config: Any, max_len: int) -
         }
         known["position_embeddings"] = _call(rotary, rotary_class.forward, known)
         layer = _weightless(partial(_call, attention, attention.__init__, known))
+        layer.rotary_emb = rotary  # A few layers hold their own.
         _call(layer, layer.forward, known)
 
 
 def _call(target: Any, function: Any, known: dict[str, Any]) -> Any:
-    wanted = inspect.signature(function).parameters
+    wanted = list(inspect.signature(function).parameters)
+    if "args" in wanted:  # A decorator has hidden a layer's usual arguments.
+        wanted = ["config", "layer_idx"]
     return target(**{key: known[key] for key in wanted if key in known})
 
 

@@ -29,6 +29,11 @@ COMPLETIONS = {
     "bamba": {"attn_layer_indices": [0]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8}},
+    "deepseek_v4": {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["moe", "moe"],
+    },
     "diffusion_gemma_text": EXPERTS | {"num_experts": 4, "top_k_experts": 2},
     "esm": {"position_embedding_type": "rotary", "vocab_size": 40, "pad_token_id": 1},
     "glm4_moe": GLM,
@@ -45,7 +50,13 @@ COMPLETIONS = {
     "moonshine_streaming": {"num_key_value_heads": 8},
     "nemotron": {"num_key_value_heads": 8},
     "qwen3_omni_moe_text": {"head_dim": 128},
-    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 256},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 256,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
     "step3p5": {"sliding_window": 512},
     "zamba2": {"use_mem_rope": True},
 }
@@ -204,7 +215,11 @@ def swept_types(with_wrappers):
     """The text models whose code has RoPE, and whatever else the table lists."""
     for model_type, config in default_configs().items():
         text = config.get_text_config(decoder=True)
-        is_text = hasattr(text, "vocab_size") and has_rotary_code(text)
+        is_text = (
+            hasattr(text, "vocab_size")
+            and not text.model_type.endswith(("_audio", "_vision", "_head"))
+            and has_rotary_code(text)
+        )
         if model_type in FAMILIES or (
             is_text and (with_wrappers or type(text) is type(config))
         ):
@@ -229,3 +244,41 @@ def test_every_type_is_right_or_refused(change, tmp_path):
     if is_default:
         assert len(outcomes["right"]) >= 0.9 * sum(map(len, outcomes.values()))
         assert not outcomes["cannot run"].keys() & FAMILIES.keys()
+
+
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1.5] * 64,
+    "long_factor": [3.0] * 64,
+    "original_max_position_embeddings": 512,
+}
+NTK_ALPHA = {"type": "dynamic", "factor": 1.0, "alpha": 1000.0}
+LINEAR = {"type": "linear", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        (
+            "phi3",
+            {
+                "hidden_size": 4096,
+                "rope_scaling": LONGROPE,
+                "original_max_position_embeddings": 256,
+            },
+        ),
+        (
+            "phimoe",
+            {"rope_scaling": LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.3}},
+        ),
+        ("hunyuan_v1_dense", {"rope_scaling": NTK_ALPHA}),
+        ("molmo2_text", {"rope_scaling": LINEAR, "rope_scaling_layers": [1]}),
+        ("nanochat", {"rope_scaling": LINEAR}),
+        ("granite_swa", {"layer_rope_theta": [1e3, 0, 1e5] * 8}),
+        ("minimax_m2", {"rotary_dim": 64}),
+        ("recurrent_gemma", {"max_position_embeddings": 512}),
+    ],
+)
+def test_keys_that_one_type_reads_in_its_own_way(model_type, keys, tmp_path):
+    outcome = judge(model_type, lambda defaults: defaults.update(keys), tmp_path)
+    assert outcome == ("right", "")
