@@ -1,5 +1,6 @@
 """What `build`, `verify` and `list` do, once their arguments are read."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,27 +12,21 @@ from ropegen.config import Project
 from ropegen.errors import InputError, VerificationError
 from ropegen.header import has_header
 from ropegen.plan import file_names, plan_table, variant_of
-from ropegen.render import describe, render_support, render_variant
+from ropegen.render import describe, render_folder, render_support
 
 if TYPE_CHECKING:
     from ropegen.verify.variant import Report
 
 
-def _render(project: Project, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The text of the named variants and their support; and every file's name."""
-    files = dict(render_support())
-    for name in names:
-        files |= render_variant(project, name)
-    kept = [
-        file for name in project.variants for file in file_names(name, project.backends)
-    ]
-    return files, [*render_support(), *kept]
+def _orphans(project: Project, on_disk: Mapping[str, str]) -> list[str]:
+    own = (file_names(name, project.backends) for name in project.variants)
+    return output.orphans(on_disk, itertools.chain(render_support(), *own))
 
 
 def build(project: Project, names: Sequence[str], *, prune: bool, verify: bool) -> None:
     on_disk = output.read_folder(project.output)
-    files, kept = _render(project, names)
-    orphans = output.orphans(on_disk, kept)
+    files = render_folder(project, names)
+    orphans = _orphans(project, on_disk)
     doomed = orphans if prune else []
     output.refuse_conflicts(project.output, on_disk, files, doomed)
     for name in names:
@@ -39,13 +34,7 @@ def build(project: Project, names: Sequence[str], *, prune: bool, verify: bool) 
         if verify:
             from ropegen.verify.variant import verify_variant
 
-            own = {file: files[file] for file in file_names(name, project.backends)}
-            _announce(
-                name,
-                verify_variant(
-                    {**render_support(), **own}, name, project.backends, spec
-                ),
-            )
+            _announce(name, verify_variant(files, name, project.backends, spec))
         else:
             click.echo(f"{name}: {describe(spec)}; not verified (--no-verify)")
     changed = output.outdated(on_disk, files)
@@ -61,8 +50,8 @@ def build(project: Project, names: Sequence[str], *, prune: bool, verify: bool) 
 
 def check(project: Project, names: Sequence[str]) -> None:
     on_disk = output.read_folder(project.output)
-    files, kept = _render(project, names)
-    orphans = dict.fromkeys(output.orphans(on_disk, kept), "orphaned")
+    files = render_folder(project, names)
+    orphans = dict.fromkeys(_orphans(project, on_disk), "orphaned")
     problems = output.outdated(on_disk, files) | orphans
     if problems:
         lines = [
@@ -93,9 +82,8 @@ def verify(folder: Path) -> None:
 
     failures = []
     for name in names:
-        own = {f: text for f, text in files.items() if variant_of(f) in (name, None)}
         try:
-            _announce(name, verify_variant(own, name))
+            _announce(name, verify_variant(files, name))
         except VerificationError as error:
             failures.append(error.message)
     if failures:
@@ -115,7 +103,7 @@ def list_variants(project: Project) -> None:
     on_disk = output.read_folder(project.output)
     width = max(map(len, project.variants))
     for name, spec in project.variants.items():
-        files, _ = _render(project, [name])
+        files = render_folder(project, [name])
         state = "stale" if output.outdated(on_disk, files) else "up to date"
         state = state if f"{name}.py" in on_disk else "missing"
         size = f"{plan_table(spec).stored_bytes / 1024:.1f} KiB table"

@@ -3,7 +3,7 @@
 import functools
 import json
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,14 @@ def render_support() -> Mapping[str, str]:
     }
 
 
+def render_folder(project: Project, names: Iterable[str]) -> dict[str, str]:
+    """The named variants and the support modules, by file name."""
+    files = dict(render_support())
+    for name in names:
+        files |= render_variant(project, name)
+    return files
+
+
 def render_variant(project: Project, name: str) -> dict[str, str]:
     """One variant's own files, by file name."""
     spec = project.variants[name]
@@ -95,14 +103,19 @@ def _header(project: Project, name: str, choice: str) -> list[str]:
     command = f"ropegen build {name}"
     if project.from_flags:
         flags = (f"--{key.replace('_', '-')} {v}" for key, v in spec.to_table().items())
-        command = f"ropegen build {' '.join(flags)} --name {name} --out DIR"
+        kernels = (f"--backend {backend}" for backend in project.backends or ["none"])
+        command = " ".join(
+            ["ropegen build", *flags, *kernels, f"--name {name} --out DIR"]
+        )
     paragraphs = [
         MARK,
         f"{name}: {describe(spec, in_full=True)}",
         choice,
         f"Rebuild: {command}",
     ]
-    wrapper = textwrap.TextWrapper(85, subsequent_indent="  ", break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(
+        85, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+    )
     return [line for text in paragraphs for line in wrapper.wrap(text)]
 
 

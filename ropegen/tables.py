@@ -8,6 +8,8 @@ from ropegen.frequencies import Exact, Frequencies, mp
 from ropegen.plan import TablePlan
 
 FRACTION_BITS = 100
+# Nobody reads these lines, so long ones keep diffs short.
+LINE = 1024
 
 
 def encode_table(frequencies: Frequencies, plan: TablePlan) -> str:
@@ -20,7 +22,8 @@ def encode_table(frequencies: Frequencies, plan: TablePlan) -> str:
         for row in zip(*columns, strict=True):
             for turn in row:
                 values += turn
-    return base64.encodebytes(struct.pack(f"<{len(values)}f", *values)).decode()
+    text = base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
+    return "".join(f"{text[at : at + LINE]}\n" for at in range(0, len(text), LINE))
 
 
 def _turns(angle: Exact, magnitude: Exact, count: int) -> Iterator[tuple[float, float]]:

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from ropegen.config import Project
-from ropegen.render import render_support, render_variant
+from ropegen.render import render_folder
 from ropegen.spec import Spec
 from ropegen.verify.cases import Case
 from ropegen.verify.compare import References
@@ -51,11 +51,7 @@ SHAPES = {
 def render(specs, backends=("metal", "cuda")):
     """The text of a generated folder with these variants."""
     variants = {name: Spec.model_validate(keys) for name, keys in specs.items()}
-    project = Project("a test", Path(), backends, variants)
-    files = dict(render_support())
-    for name in specs:
-        files |= render_variant(project, name)
-    return files
+    return render_folder(Project("a test", Path(), backends, variants), specs)
 
 
 def draw(*shape, dtype=mx.float32, seed=0):

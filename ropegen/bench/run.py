@@ -14,7 +14,7 @@ from ropegen.bench.measure import errors_by_position, measure
 from ropegen.config import Project
 from ropegen.errors import InputError
 from ropegen.loader import scratch_package
-from ropegen.render import render_support, render_variant
+from ropegen.render import render_folder
 
 
 def run(
@@ -27,10 +27,7 @@ def run(
 ) -> None:
     _check_destinations(json_path, plot_path)
     specs = {name: project.variants[name] for name in names}
-    files = dict(render_support())
-    for name in names:
-        files |= render_variant(project, name)
-    with scratch_package(files) as load:
+    with scratch_package(render_folder(project, names)) as load:
         chosen = cells(specs, entries, full)
         label = f"Timing on {report.device_name()}"
         # Redrawn only between cases, so that drawing does not disturb a timing.

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from ropegen.errors import InputError, VerificationError
 from ropegen.loader import scratch_package
+from ropegen.plan import variant_of
 from ropegen.schema import parse
 from ropegen.spec import Spec
 from ropegen.verify.cases import Case, cases, large_cases
@@ -40,6 +41,9 @@ def verify_variant(
     compiler: Sequence[str] | None = None,
 ) -> Report:
     """Run the text in `files`. Without `spec` and `backends`, the module gives them."""
+    files = {
+        file: text for file, text in files.items() if variant_of(file) in (name, None)
+    }
     with contextlib.ExitStack() as stack:
         load = stack.enter_context(scratch_package(files))
         with _blame(name, "mlx", "import"):
