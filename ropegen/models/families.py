@@ -43,29 +43,30 @@ SLICE: Literal["qk_rope_head_dim"] = "qk_rope_head_dim"
 
 _TYPES = {
     Family(): """
-        afmoe apertus apertus1p5_text arcee aria_text beam bitnet chameleon csm
-        csm_depth_decoder_model cwm dbrx dia_decoder dia_encoder diffllama doge dory
-        dots1 deepseek_ocr2_text embedding_gemma2_text emu3_text_model esmc eurobert
-        evolla exaone exaone4 exaone_moe falcon_h1 flex_olmo flint gemma gemma2
-        gemma3_text gemma3n_text gemma4_text gemma4_unified_text gpt_oss
-        gradium_phonon_tts granite granite4_vision_text granite_docling_text granite_swa
-        granitemoe granitemoe_swa granitemoeshared gte higgs_audio_v2 hrm_text
-        hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax idefics internlm3 iquestcoder
-        jais2 jetmoe jina_embeddings_v3 kolibri1 kolibri1_1 kyutai_speech_to_text
-        lara_mini lasr_encoder lfm2 lfm2_moe lfm3 liquid_codec_decoder
-        liquid_codec_encoder llama mimi minicpm5_moe minimax ministral ministral3
-        mistral mixtral mllama_text_model modernbert modernbert-decoder molmo2_text
-        molmo3_text moshi muse_glimmer_assistant muse_spark_text nomic_bert olmo olmo2
-        olmo3 olmoe phimoe pocket_tts pocket_tts_audio_tokenizer qwen2 qwen2_moe qwen3
-        qwen3_moe qwen3_omni_moe_talker_code_predictor seed_oss starcoder2
-        t5_gemma_module t5gemma2_decoder t5gemma2_text timesfm2_5 ultrabert
-        unlimited_ocr_text vaultgemma voxtral_realtime_encoder voxtral_realtime_text
+        afmoe apertus apertus1p5_text arcee aria_text beam bitnet chameleon
+        cohere_asr_v2_decoder csm csm_depth_decoder_model cwm dbrx deepseek_ocr2_text
+        dia_decoder dia_encoder diffllama doge dory dots1 embedding_gemma2_text
+        emu3_text_model esmc eurobert evolla exaone exaone4 exaone_moe falcon_h1
+        flex_olmo flint gemma gemma2 gemma3_text gemma3n_text gemma4_text
+        gemma4_unified_text gpt_oss gradium_phonon_tts granite granite4_vision_text
+        granite_docling_text granite_swa granitemoe granitemoe_swa granitemoeshared gte
+        higgs_audio_v2 hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax
+        idefics internlm3 iquestcoder jais2 jetmoe jina_embeddings_v3 kolibri1
+        kolibri1_1 kyutai_speech_to_text lara_mini lasr_encoder lfm2 lfm2_moe lfm3
+        liquid_codec_decoder liquid_codec_encoder llama mimi minicpm5_moe minimax
+        ministral ministral3 mistral mixtral mllama_text_model modernbert
+        modernbert-decoder molmo2_text molmo3_text moshi muse_glimmer_assistant
+        muse_spark_text nomic_bert olmo olmo2 olmo3 olmoe phimoe pocket_tts
+        pocket_tts_audio_tokenizer qwen2 qwen2_moe qwen3 qwen3_moe
+        qwen3_omni_moe_talker_code_predictor seed_oss starcoder2 t5_gemma_module
+        t5gemma2_decoder t5gemma2_text timesfm2_5 ultrabert unlimited_ocr_text
+        vaultgemma voxtral_realtime_encoder voxtral_realtime_text
     """,
     Family(width=PARTIAL): """
-        cohere_asr_v2_decoder diffusion_gemma_text glm4_moe glmasr_encoder gpt_neox
-        gpt_neox_japanese laguna mellum minimax_m2 minimax_m3_vl_text nemotron param2moe
-        persimmon phi phi3 phi4_multimodal qwen3_next recurrent_gemma sarvam_moe
-        solar_open stablelm step3p5 zaya
+        diffusion_gemma_text glm4_moe glmasr_encoder gpt_neox gpt_neox_japanese laguna
+        mellum minimax_m2 minimax_m3_vl_text nemotron param2moe persimmon phi phi3
+        phi4_multimodal qwen3_next recurrent_gemma sarvam_moe solar_open stablelm
+        step3p5 zaya
     """,
     Family(width=PARTIAL, default_partial_factor=0.334): "mimo_v2_flash",
     Family("interleaved"): """

@@ -9,6 +9,7 @@ from typing import Any
 
 from ropegen.errors import InputError
 from ropegen.files import read_input
+from ropegen.models.normalising import quietly
 
 CONFIG = "config.json"
 MAX_DEPTH = 32
@@ -44,13 +45,12 @@ def _is_hub_id(model: str) -> bool:
 
 def _download(model: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
-    from huggingface_hub.utils import logging
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    logging.set_verbosity_error()
     disable_progress_bars()
     try:
-        return Path(hf_hub_download(model, CONFIG))
+        with quietly():
+            return Path(hf_hub_download(model, CONFIG))
     except errors.GatedRepoError:
         problem = "the model is gated; accept its terms and run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
