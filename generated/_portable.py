@@ -8,7 +8,7 @@ from ._arguments import FORWARD, Arrays, Gains, Where
 from ._fusion import replayed
 from ._layouts import Half, Interleaved, is_small
 from ._norm import rms_norm
-from ._rows import Form, RowFinder, Rows
+from ._rows import MAX_REPLAYED_SEQ, Form, RowFinder, Rows
 from ._table import Table
 
 # In elements. From here on, the order of the reads is worth two more operations.
@@ -21,7 +21,7 @@ class Portable:
         self._layout = (Half if layout == "half" else Interleaved)(
             head_dim, table.pairs
         )
-        self._replay = replayed(self._apply_to_one_token)
+        self._replay = replayed(self._apply_turns)
 
     def rotate(
         self,
@@ -43,12 +43,11 @@ class Portable:
                 form = Form.ONE_TOKEN if seq == 1 else form
                 rows = self._finder.find(where, seq, ndim, form, gains)
             weight = weights[index] if weights else None
-            if seq == 1 and is_small(x, rows):
-                outputs.append(self._replay(x, rows.turns, weight, eps))
-            elif form is Form.TOKENS_FIRST:
-                outputs.append(
-                    self._apply(x.swapaxes(1, 2), rows, weight, eps).swapaxes(1, 2)
-                )
+            if form is Form.TOKENS_FIRST:
+                swapped = self._apply(x.swapaxes(1, 2), rows, weight, eps)
+                outputs.append(swapped.swapaxes(1, 2))
+            elif seq <= MAX_REPLAYED_SEQ and is_small(x, rows):
+                outputs.append(self._replay(x, rows.turns, form, weight, eps))
             else:
                 outputs.append(self._apply(x, rows, weight, eps))
         return outputs
@@ -73,7 +72,12 @@ class Portable:
         normed = x if weight is None else rms_norm(x, weight, eps)
         return self._layout.apply(normed, rows, like=x)
 
-    def _apply_to_one_token(
-        self, x: mx.array, turns: mx.array, weight: mx.array | None, eps: float
+    def _apply_turns(
+        self,
+        x: mx.array,
+        turns: mx.array,
+        form: Form,
+        weight: mx.array | None,
+        eps: float,
     ) -> mx.array:
-        return self._apply(x, Rows(turns, Form.ONE_TOKEN), weight, eps)
+        return self._apply(x, Rows(turns, form), weight, eps)

@@ -5,6 +5,7 @@
 import functools
 import re
 from collections.abc import Sequence
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -25,7 +26,7 @@ from ._portable import Portable
 from ._table import Table
 
 # Before 0.32.5, `mx.vmap` raises on a custom kernel even if it has a rule.
-_MLX_VERSION = tuple(map(int, re.findall(r"\d+", mx.__version__)[:3]))  # type: ignore[attr-defined]
+_MLX_VERSION = tuple(map(int, re.findall(r"\d+", cast(Any, mx).__version__)[:3]))
 _KERNELS_CAN_BE_TRACED = _MLX_VERSION >= (0, 32, 5)
 
 
@@ -69,6 +70,7 @@ class Rotation:
     ) -> list[mx.array]:
         where = self._locate(xs, offset, positions)
         arrays = [*xs, *[checked_weight(weight, self._head_dim) for weight in weights]]
+        eps = float(eps)
         if not eps >= 0:
             raise ValueError(f"eps must be zero or positive, not {eps!r}")
         kernel = self._kernel(backend)

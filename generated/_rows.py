@@ -19,8 +19,9 @@ T = TypeVar("T")
 _MIN_WINDOW = 128
 # A longer call's rows are not kept. These take 12 MiB at a rotary_dim of 128.
 _MAX_KEPT = 8192
-# MLX keeps a trace for each batch size for ever, so larger batches go without.
-_MAX_REPLAYED_BATCH = 256
+# Decoding, speculative decoding included, takes few enough shapes to keep their traces.
+MAX_REPLAYED_SEQ = 8
+_MAX_REPLAYED_POSITIONS = 256
 
 
 class Form(str, enum.Enum):
@@ -75,7 +76,7 @@ class RowFinder:
                 return recent.rows
             return self._slice_window(where, seq, form, gains)
         # An array can change in place, so its rows are never kept.
-        is_decoding = form is Form.ONE_TOKEN and where.size <= _MAX_REPLAYED_BATCH
+        is_decoding = seq <= MAX_REPLAYED_SEQ and where.size <= _MAX_REPLAYED_POSITIONS
         look_up = self._replay if is_decoding else self._look_up
         return Rows(look_up(where, seq, ndim, form, gains), form)
 

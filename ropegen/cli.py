@@ -100,7 +100,9 @@ def build(
             },
             flags["name"],
             out or Path("generated"),
-            tuple(b for b in dict.fromkeys(flags["backend"] or ["metal"]) if b != "none"),  # type: ignore[misc]
+            tuple(
+                b for b in dict.fromkeys(flags["backend"] or ["metal"]) if b != "none"
+            ),
         )
     else:
         project = config.load(config_path)

@@ -12,7 +12,7 @@ from ropegen.config import Project
 from ropegen.errors import InputError, VerificationError
 from ropegen.header import has_header
 from ropegen.plan import file_names, plan_table, variant_of
-from ropegen.render import describe, render_folder, render_support
+from ropegen.render import render_folder, render_support
 
 if TYPE_CHECKING:
     from ropegen.verify.variant import Report
@@ -36,7 +36,7 @@ def build(project: Project, names: Sequence[str], *, prune: bool, verify: bool) 
 
             _announce(name, verify_variant(files, name, project.backends, spec))
         else:
-            click.echo(f"{name}: {describe(spec)}; not verified (--no-verify)")
+            click.echo(f"{name}: {spec.describe()}; not verified (--no-verify)")
     changed = output.outdated(on_disk, files)
     output.write(project.output, files, doomed)
     click.echo(
@@ -95,7 +95,7 @@ def _announce(name: str, report: "Report") -> None:
         f"{backend} on {place}" for backend, place in report.places.items()
     )
     click.echo(
-        f"{name}: {describe(report.spec)}; worst error {report.worst_error:.1e}; {places}"
+        f"{name}: {report.spec.describe()}; worst error {report.worst_error:.1e}; {places}"
     )
 
 
@@ -107,4 +107,4 @@ def list_variants(project: Project) -> None:
         state = "stale" if output.outdated(on_disk, files) else "up to date"
         state = state if f"{name}.py" in on_disk else "missing"
         size = f"{plan_table(spec).stored_bytes / 1024:.1f} KiB table"
-        click.echo(f"{name:{width}}  {size:>16}  {state:10}  {describe(spec)}")
+        click.echo(f"{name:{width}}  {size:>16}  {state:10}  {spec.describe()}")

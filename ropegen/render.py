@@ -1,7 +1,6 @@
 """Turns specs into the text of a generated folder. It writes no file."""
 
 import functools
-import json
 import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,7 +14,6 @@ from ropegen.errors import InputError
 from ropegen.frequencies import frequencies, pair_axes
 from ropegen.header import MARK
 from ropegen.plan import KERNEL_SUFFIXES, plan_kernel, plan_table, table_module
-from ropegen.spec import Spec
 from ropegen.tables import encode_table
 
 PACKAGE = Path(__file__).parent
@@ -109,7 +107,7 @@ def _header(project: Project, name: str, choice: str) -> list[str]:
         )
     paragraphs = [
         MARK,
-        f"{name}: {describe(spec, in_full=True)}",
+        f"{name}: {spec.describe(in_full=True)}",
         choice,
         f"Rebuild: {command}",
     ]
@@ -117,18 +115,3 @@ def _header(project: Project, name: str, choice: str) -> list[str]:
         85, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
     )
     return [line for text in paragraphs for line in wrapper.wrap(text)]
-
-
-def describe(spec: Spec, in_full: bool = False) -> str:
-    """A spec's parameters on one line, with long lists only counted."""
-
-    def show(key: str, value: Any) -> str:
-        if isinstance(value, dict):
-            if not in_full:
-                return f"{key}={value['rope_type']}"
-            return f"{key}=({' '.join(show(*entry) for entry in value.items())})"
-        if isinstance(value, list) and key != "sections":
-            return f"{key}=[{len(value)} values]"
-        return f"{key}={json.dumps(value, separators=(',', ':')).strip(chr(34))}"
-
-    return " ".join(show(*entry) for entry in spec.to_table().items())

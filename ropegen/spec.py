@@ -75,6 +75,20 @@ class Spec(Table):
             unused.add("sections_interleaved")
         return self.model_dump(mode="json", exclude_none=True, exclude=unused)
 
+    def describe(self, in_full: bool = False) -> str:
+        """The parameters on one line, with long lists only counted."""
+
+        def show(key: str, value: Any) -> str:
+            if isinstance(value, dict) and in_full:
+                return f"{key}=({' '.join(show(*entry) for entry in value.items())})"
+            if isinstance(value, dict):
+                return f"{key}={value['rope_type']}"
+            if isinstance(value, list) and key != "sections":
+                return f"{key}=[{len(value)} values]"
+            return f"{key}={str(value).replace(' ', '')}"
+
+        return " ".join(show(*entry) for entry in self.to_table().items())
+
 
 def check_names(names: Iterable[str]) -> None:
     """Raise ValueError unless the names can all be modules of one package."""

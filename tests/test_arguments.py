@@ -58,7 +58,7 @@ def test_bad_norm_arguments(variants, backend, weight, eps, message):
 
 
 def test_an_unknown_backend(variants):
-    with pytest.raises(ValueError, match="'metal'.*'vulkan'"):
+    with pytest.raises(ValueError, match=r"'metal'.*'vulkan'"):
         variants("plain").rope(X, backend="vulkan")
 
 

@@ -71,7 +71,7 @@ def test_transforms_accept_a_real_kernel(real, entry):
 
     def trace_only(unused):
         gradient = mx.grad(lambda x: call(x).sum())
-        tangent = lambda x: mx.jvp(call, [x], [x])[1][0]  # noqa: E731
+        tangent = lambda x: mx.jvp(call, [x], [x])[1][0]
         for function in (
             mx.vmap(call),
             mx.compile(call),

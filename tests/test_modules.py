@@ -80,7 +80,7 @@ def test_constructors_name_both_values(variants):
     for build in (variant.RoPE, variant.RotaryEmbedding):
         with pytest.raises(ValueError, match="16, not 32"):
             build(32)
-    with pytest.raises(ValueError, match="10000.0, not 500"):
+    with pytest.raises(ValueError, match=r"10000.0, not 500"):
         variant.RotaryEmbedding(16, base=500)
 
 

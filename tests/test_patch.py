@@ -238,5 +238,5 @@ def test_a_module_with_the_generic_call(built):
 def test_nothing_to_patch(built):
     with pytest.raises(ValueError, match="no RoPE module"):
         ropegen.patch(holder(linear=nn.Linear(2, 2)), built["plain"])
-    with pytest.raises(TypeError, match="generated.NAME"):
+    with pytest.raises(TypeError, match=r"generated.NAME"):
         ropegen.patch(holder(rope=nn.RoPE(16)), "plain")

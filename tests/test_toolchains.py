@@ -5,7 +5,6 @@ import re
 import subprocess
 from pathlib import Path
 
-import mlx.core as mx
 import pytest
 from support import SHAPES, render
 
@@ -50,7 +49,9 @@ def address_space_errors(files, name, spec):
     text = kernel_text(files, name, spec, "metal")
     shim = ["-include", Path(__file__).with_name("address_spaces.h")]
     command = [CLANG, "-x", "clcpp", "-cl-no-stdinc", "-w", "-fsyntax-only", *shim, "-"]
-    return subprocess.run(command, input=text, text=True, capture_output=True).stderr
+    return subprocess.run(
+        command, input=text, text=True, capture_output=True, check=False
+    ).stderr
 
 
 @pytest.mark.clang

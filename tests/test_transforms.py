@@ -105,6 +105,31 @@ def test_compile_follows_an_offset_argument(pair, entry, backend):
     assert_close(ours(*inputs(), offset=5)[0], reference(*inputs(), offset=5)[0], 2e-5)
 
 
+@pytest.mark.parametrize("name", ["yarn", "woven", "partial"])
+def test_a_large_input_under_each_transform(variants, name):
+    variant, x = variants(name), draw(2, 1100, 8, 16)
+    generic = generic_module(Oracle(Spec(**variant.SPEC)))
+
+    def results(rotate):
+        gradient = mx.grad(lambda x: mx.sin(rotate(x)).sum())
+        second = mx.grad(lambda x: gradient(x).sum())
+        mapped = mx.vmap(gradient)(mx.stack([x, -x]))
+        return [
+            mx.compile(gradient)(x),
+            second(x),
+            mapped,
+            *mx.jvp(rotate, [x], [x])[1],
+        ]
+
+    expected = results(lambda x: generic(x, x, offset=OFFSETS)[0])
+    for got, want in zip(
+        results(lambda x: variant.rope(x, OFFSETS, backend="mlx")),
+        expected,
+        strict=True,
+    ):
+        assert_close(got, want, 2e-5)
+
+
 def test_transforms_are_told_from_plain_calls(variants):
     is_traced, seen = variants("_fusion").is_traced, []
 

@@ -64,6 +64,7 @@ def test_comments_are_no_fault():
         ("_layouts.py", "a, b = mx.split(x if", "b, a = mx.split(x if"),
         ("_layouts.py", "(a * first + b * second)", "(a * first - b * second)"),
         ("_layouts.py", "own - partners", "own + partners"),
+        ("_layouts.py", "[b, a]", "[a, b]"),
         ("_rows.py", "mx.arange(seq)", "mx.arange(1, seq + 1)"),
         (
             "_rows.py",
@@ -85,7 +86,7 @@ def test_a_fault_in_the_python(file, old, new):
 
 @pytest.mark.parametrize("share", [0, 0.3, 0.64, 0.9, 0.998])
 def test_one_bad_table_entry(share):
-    encoded = re.search(r'ROWS = """\n(.*)"""', FILES["_v_data.py"], re.S)[1]
+    encoded = re.search(r'ROWS = """\n(.*)"""', FILES["_v_data.py"], re.DOTALL)[1]
     table = bytearray(base64.b64decode(encoded))
     at = int(share * len(table)) // 4 * 4
     struct.pack_into("f", table, at, struct.unpack_from("f", table, at)[0] + 1e-5)

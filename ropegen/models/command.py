@@ -50,7 +50,7 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
     """
     if importlib.util.find_spec("transformers") is None:
         raise InputError(
-            "`ropegen add` needs the hf extra; run `pip install 'ropegen[hf]'`"
+            "`ropegen add` needs transformers; install ropegen's `hf` extra, ropegen[hf]"
         )
 
     from ropegen import config
@@ -65,7 +65,7 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
     added = editing.add_variants(path, specs, origin=found.name)
     for variant, spec in specs.items():
         outcome = "added to" if variant in added else "already in"
-        click.echo(f"{variant}: {outcome} {path} ({naming.summary(spec)})")
+        click.echo(f"{variant}: {outcome} {path} ({spec.describe()})")
     for note in reading.notes:
         click.echo(f"note: {note}")
     if added:

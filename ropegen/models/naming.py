@@ -29,12 +29,3 @@ def _identifier(text: str) -> str:
     name = "_".join(re.findall("[a-z0-9]+", unaccented.lower()))[:60]
     is_usable = name[:1].isalpha() and not keyword.iskeyword(name)
     return name if is_usable else f"model_{name}".rstrip("_")
-
-
-def summary(spec: Spec) -> str:
-    table = spec.to_table()
-    if spec.scaling:
-        table["scaling"] = spec.scaling.rope_type
-    if spec.inv_freq:
-        table["inv_freq"] = "listed"
-    return ", ".join(f"{key} {value}" for key, value in table.items())

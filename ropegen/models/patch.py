@@ -112,7 +112,7 @@ def _best_match(module: Module, probes: list[Probe], owner: Module) -> Any:
     for probe in probes:
         try:
             mismatches[probe.variant] = probe.mismatch(module)
-        except Exception as error:  # The module is someone else's code.
+        except Exception as error:  # noqa: BLE001 - someone else's code.
             failure = f"calling it raised {type(error).__name__}: {error}"
     matches = [variant for variant, mismatch in mismatches.items() if mismatch < 1]
     if not matches:

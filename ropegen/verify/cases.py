@@ -143,5 +143,10 @@ def large_cases(spec: Spec) -> list[Case]:
     qk, weights = (x, x[:, : heads // 8 + 1]), (x[0, 0, 0], x[0, 1, 0])
     offset = spec.max_len - seq
     return [
-        Case("large inputs, with the norm", "norm_rope_qk", qk, offset, weights=weights)
+        Case(
+            "large inputs, with the norm", "norm_rope_qk", qk, offset, weights=weights
+        ),
+        Case(
+            "a large gradient", "gradient", (x[:, : heads // 2 + 1], x[:, :1]), offset
+        ),
     ]

@@ -117,7 +117,7 @@ class References:
         drift = DRIFT_PER_RADIAN * np.abs(expected.angles) + ARITHMETIC_ERROR
         bound = bound + oracle.per_column(expected.x, expected.magnitude * drift)
         # It says nothing about invalid positions, or once its angles are a radian out.
-        silent = oracle.per_column(np.ones_like(got), ~(drift < 1) * 1.0) > 0
+        silent = oracle.per_column(np.ones_like(got), np.where(drift < 1, 0.0, 1.0)) > 0
         _require_close(
             got,
             np.where(silent, got, generic),

@@ -41,7 +41,7 @@ def record_graph(
 ) -> list[dict[str, Any]]:
     """The primitives that a call adds to the graph. Nothing is run."""
     records: list[dict[str, Any]] = []
-    mx.export_function(records.append, function, *inputs)  # type: ignore[arg-type]
+    mx.export_function(records.append, function, *inputs)
     return [record for record in records if record["type"] == "primitive"]
 
 
@@ -56,7 +56,9 @@ def metal_dispatch(definition: dict[str, Any], call: dict[str, Any]) -> Dispatch
     end = next(index for index, value in enumerate(rest) if isinstance(value, list))
     header = definition["header"]
     function = text.removeprefix(header)
-    declared = re.findall(r"^  (.+) (\w+) \[\[(\w+)", function.split(") {\n")[0], re.M)
+    declared = re.findall(
+        r"^  (.+) (\w+) \[\[(\w+)", function.split(") {\n")[0], re.MULTILINE
+    )
     parameters = (Parameter(kind, n, role == "buffer") for kind, n, role in declared)
     source = Source(header, function, name, tuple(parameters))
     return Dispatch(source, rest[end - 6 : end - 3], rest[end - 3 : end])

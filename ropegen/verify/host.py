@@ -41,7 +41,7 @@ class Host:
         self._collected: list[Source] | None = None
         self._exits = contextlib.ExitStack()
 
-    def __enter__(self) -> "Host":
+    def __enter__(self) -> "Host":  # noqa: PYI034 - `Self` needs Python 3.11.
         self._folder = Path(self._exits.enter_context(tempfile.TemporaryDirectory()))
         name = f"{self._backend}_kernel"
         self._exits.enter_context(mock.patch.object(mx.fast, name, self._define))
@@ -53,7 +53,8 @@ class Host:
     @contextlib.contextmanager
     def collecting(self) -> Iterator[list[Source]]:
         """Run nothing, and afterwards compile one variant's kernels all together."""
-        self._collected = sources = []
+        sources: list[Source] = []
+        self._collected = sources
         try:
             yield sources
         finally:
@@ -81,7 +82,7 @@ class Host:
         if self._collected is not None or not _can_evaluate(call["inputs"]):
             return [mx.full(shape, math.nan, dtype) for shape, dtype in outputs]
 
-        buffers = {}
+        buffers: dict[str, bytes] = {}
         for name, array in zip(definition["input_names"], call["inputs"], strict=True):
             if definition.get("ensure_row_contiguous", True):
                 array = mx.contiguous(array)

@@ -27,7 +27,7 @@ class Oracle:
         valid = (np.abs(positions.astype(np.float64)) < self.spec.max_len).all(axis=0)
         axes = self.pair_axes if len(positions) > 1 else 0 * self.pair_axes
         angles = np.moveaxis(positions[axes], 0, -1) * self.inv_freq
-        angles = np.where(valid[..., None], angles, np.nan)
+        angles = np.where(np.expand_dims(valid, -1), angles, np.nan)
         if len(shape) == 2:
             return angles.reshape(angles.shape[1:])
         return np.expand_dims(angles, tuple(range(1, len(shape) - 2)))

@@ -85,6 +85,7 @@ class Program:
                 [self._path],
                 input=request,
                 capture_output=True,
+                check=False,
                 timeout=TIME_LIMIT_SECONDS,
             )
         except subprocess.TimeoutExpired:

@@ -29,7 +29,6 @@ class Layout(abc.ABC):
     def __init__(self, head_dim: int, pairs: int) -> None:
         self._pairs, self._rotary_dim = pairs, 2 * pairs
         self._is_partial = self._rotary_dim < head_dim
-        # Derived from the forward pass, the gradient would take twice the passes.
         self._with_gradient: Any = mx.custom_function(self._apply_plainly)
         self._with_gradient.vjp(self._pull_back)
 
@@ -42,21 +41,17 @@ class Layout(abc.ABC):
 
     def apply_traced(self, x: mx.array, rows: Rows) -> mx.array:
         """As `apply`, in operations that every transform supports."""
-        output: mx.array = self._with_gradient(x, *rows.derive(self._cos_and_sin))
+        # Derived by MLX, the gradient takes more passes, and more still with a tail.
+        needs_rule = self._is_partial or x.size >= 8 * _LARGE
+        apply = self._with_gradient if needs_rule else self._apply_plainly
+        output: mx.array = apply(x, *rows.derive(self._cos_and_sin))
         return output
-
-    def _cos_and_sin(self, turns: mx.array) -> tuple[mx.array, mx.array]:
-        """For every column, with the sign that its partner takes folded into sin."""
-        turns = _without_unit_axis(turns)
-        cos, sin = turns.real, turns.imag
-        return self._join(cos, cos), self._join(-sin, sin)
 
     def _apply_plainly(
         self, x: mx.array, cos: mx.array, sin: mx.array, sign: int = 1
     ) -> mx.array:
-        head = (x[..., : self._rotary_dim] if self._is_partial else x).astype(
-            mx.float32
-        )
+        head = x[..., : self._rotary_dim] if self._is_partial else x
+        head = head.astype(mx.float32)
         own, partners = head * cos, self._partners(head) * sin
         turned = (own + partners if sign > 0 else own - partners).astype(x.dtype)
         return _with_tail(turned, x) if self._is_partial else turned
@@ -71,8 +66,8 @@ class Layout(abc.ABC):
         """`apply` for columns that all rotate."""
 
     @abc.abstractmethod
-    def _join(self, firsts: mx.array, seconds: mx.array) -> mx.array:
-        """Lay out the first and second members of the pairs as columns."""
+    def _cos_and_sin(self, turns: mx.array) -> tuple[mx.array, mx.array]:
+        """For every column, with the sign that its partner takes folded into sin."""
 
     @abc.abstractmethod
     def _partners(self, x: mx.array) -> mx.array:
@@ -85,6 +80,10 @@ class Half(Layout):
     def __init__(self, head_dim: int, pairs: int) -> None:
         super().__init__(head_dim, pairs)
         self._row_masks = _row_masks(2, pairs)
+        self._members = (
+            mx.array([[1.0] * pairs] * 2),
+            mx.array([[-1.0] * pairs, [1.0] * pairs]),
+        )
         # A tail of whole blocks, each as wide as a half, can pass through the same loop.
         blocks, leftover = divmod(head_dim, pairs)
         self._has_block_tail = self._is_partial and not leftover
@@ -121,26 +120,36 @@ class Half(Layout):
         top, bottom = self._row_masks
         return _cos_sin(turns, top, bottom), _minus_sin_cos(turns, top, bottom)
 
-    def _join(self, firsts: mx.array, seconds: mx.array) -> mx.array:
-        return mx.concatenate([firsts, seconds], -1)
+    def _cos_and_sin(self, turns: mx.array) -> tuple[mx.array, mx.array]:
+        return _per_member(turns, *self._members)
 
     def _partners(self, x: mx.array) -> mx.array:
-        return mx.concatenate(mx.split(x, 2, -1)[::-1], -1)
+        a, b = mx.split(x, 2, -1)
+        return mx.concatenate([b, a], -1)
 
 
 class Interleaved(Layout):
     """Neighbouring columns already lie in memory as complex numbers."""
+
+    _members = (mx.array([1.0, 1.0]), mx.array([-1.0, 1.0]))
 
     def _turn(self, x: mx.array, rows: Rows, like: mx.array) -> mx.array:
         turns = rows.turns if rows.is_one_token else rows.derive(_without_unit_axis)
         turned = _multiply(widen(x).view(mx.complex64), turns)
         return narrow(turned.view(mx.float32), like.dtype).reshape(x.shape)
 
-    def _join(self, firsts: mx.array, seconds: mx.array) -> mx.array:
-        return mx.stack([firsts, seconds], -1).flatten(-2)
+    def _cos_and_sin(self, turns: mx.array) -> tuple[mx.array, mx.array]:
+        return _per_member(turns.swapaxes(-1, -2), *self._members)
 
     def _partners(self, x: mx.array) -> mx.array:
         return mx.unflatten(x, -1, (self._pairs, 2))[..., ::-1].flatten(-2)
+
+
+def _per_member(
+    turns: mx.array, ones: mx.array, signs: mx.array
+) -> tuple[mx.array, mx.array]:
+    """cos and signed sin, spread over both members of each pair."""
+    return (turns.real * ones).flatten(-2), (turns.imag * signs).flatten(-2)
 
 
 def _with_tail(turned: mx.array, whole: mx.array) -> mx.array:

@@ -1,7 +1,7 @@
 """What every variant's two `nn.Module` classes share."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, cast
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
@@ -29,7 +29,7 @@ class BaseRoPE(Module):
 
     def __init__(self, dims: int | None = None, *, any_width: bool = False) -> None:
         """With `any_width`, inputs may have any width from the rotated one up."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        cast(Any, super()).__init__()
         # As in `nn.RoPE`, `dims` is the rotated width.
         self.dims = self._spec["rotary_dim"]
         self.traditional = self._spec["layout"] == "interleaved"
@@ -62,10 +62,10 @@ class BaseRoPE(Module):
 class BaseRotaryEmbedding(FrozenFrequencies):
     _rotation: ClassVar[Rotation]
     _spec: ClassVar[Mapping[str, Any]]
-    _inv_freq: ClassVar[Sequence[float]]
+    _inv_freq: ClassVar[list[float]]
 
     def __init__(self, dim: int | None = None, *_: Any, **options: Any) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        cast(Any, super()).__init__()
         inv_freq = options.pop("inv_freq", None)
         _check_options({**options, "head_dim": dim}, self._spec)
         self.inv_freq = mx.array(self._inv_freq if inv_freq is None else inv_freq)

@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -35,8 +36,8 @@ class Table:
     ) -> None:
         self.pairs, self.max_len, self.axes = pairs, max_len, axes
         self._digits = digits
-        floats = mx.array(memoryview(base64.b64decode(encoded)).cast("f"))  # type: ignore[arg-type]
-        stored = floats.view(mx.complex64).reshape(-1, 1, 1, pairs)
+        floats: Any = memoryview(base64.b64decode(encoded)).cast("f")
+        stored = mx.array(floats).view(mx.complex64).reshape(-1, 1, 1, pairs)
         top = (digits - 1) << digit_bits
         negative = mx.conjugate(stored[:top:-1])
         invalid = mx.full((1, 1, 1, 2 * pairs), math.nan).view(mx.complex64)
@@ -75,7 +76,7 @@ class Table:
     def look_up_axes(self, positions: mx.array) -> mx.array:
         """As `look_up`, with each pair turned by its own entry along axis 0."""
         return _merge(
-            mx.split(self.look_up(positions), len(positions), 1), self._axis_masks
+            list(mx.split(self.look_up(positions), len(positions), 1)), self._axis_masks
         )
 
 
@@ -114,4 +115,5 @@ def _product(*rows: mx.array) -> mx.array:
 @fused
 def _merge(rows: list[mx.array], masks: list[mx.array]) -> mx.array:
     # A sum, not a selection, so that NaN on any axis spoils the whole token.
-    return functools.reduce(operator.add, map(operator.mul, rows, masks))
+    shares = (row * mask for row, mask in zip(rows, masks, strict=True))
+    return functools.reduce(operator.add, shares)
