@@ -21,7 +21,7 @@ from ._fusion import fused
 # Far outside every table, yet safe to add a sequence length to in 32 bits.
 _FAR = 2**30
 # Up to here, one slow reduction beats a split and a quick loop.
-_FEW_PAIRS = 1024
+FEW_PAIRS = 1024
 
 
 class Table:
@@ -71,7 +71,7 @@ class Table:
         rows = mx.take(self._rows, indices, 0)
         if self._digits == 1:
             return rows
-        if positions.size * self.pairs <= _FEW_PAIRS:
+        if positions.size * self.pairs <= FEW_PAIRS:
             return rows.prod(0, keepdims=True)
         return _product(*mx.split(rows, self._digits))
 

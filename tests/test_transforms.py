@@ -105,9 +105,10 @@ def test_compile_follows_an_offset_argument(pair, entry, backend):
     assert_close(ours(*inputs(), offset=5)[0], reference(*inputs(), offset=5)[0], 2e-5)
 
 
-@pytest.mark.parametrize("name", ["yarn", "woven", "partial"])
+@pytest.mark.parametrize("name", ["yarn", "woven", "partial", "long"])
 def test_a_large_input_under_each_transform(variants, name):
-    variant, x = variants(name), draw(2, 1100, 8, 16)
+    variant = variants(name)
+    x = draw(2, 9000 // variant.HEAD_DIM, 8, variant.HEAD_DIM)
     generic = generic_module(Oracle(Spec(**variant.SPEC)))
 
     def results(rotate):

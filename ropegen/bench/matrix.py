@@ -8,7 +8,7 @@ from typing import Literal
 from ropegen.spec import Spec
 
 DTYPES = ("bfloat16", "float32", "float16")
-QUICK_CASES = 18
+QUICK_CASES = 12
 
 _YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
 SUITE = {

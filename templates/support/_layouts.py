@@ -15,14 +15,18 @@ from ._rows import Rows
 
 # In elements. From here on, a faster inner loop is worth a few more operations.
 _LARGE = 2**14
+# The same, where those operations cannot be shared with other calls.
+VERY_LARGE = 2**17
 # Past this, a float32 copy of the input costs more in page faults than it saves.
 _MAX_WIDENED = 2**21
+# In pairs. From here on, looping over each half in place beats copying them swapped.
+_LONG_LOOP = 32
 
 _ONE = mx.array(1.0)
 
 
 def is_small(x: mx.array, rows: Rows) -> bool:
-    return x.size < (_LARGE if rows.is_kept else 8 * _LARGE)
+    return x.size < (_LARGE if rows.is_kept else VERY_LARGE)
 
 
 class Layout(abc.ABC):
@@ -42,7 +46,7 @@ class Layout(abc.ABC):
     def apply_traced(self, x: mx.array, rows: Rows) -> mx.array:
         """As `apply`, in operations that every transform supports."""
         # Derived by MLX, the gradient takes more passes, and more still with a tail.
-        needs_rule = self._is_partial or x.size >= 8 * _LARGE
+        needs_rule = self._is_partial or x.size >= VERY_LARGE
         apply = self._with_gradient if needs_rule else self._apply_plainly
         output: mx.array = apply(x, *rows.derive(self._cos_and_sin))
         return output
@@ -52,7 +56,7 @@ class Layout(abc.ABC):
     ) -> mx.array:
         head = x[..., : self._rotary_dim] if self._is_partial else x
         head = head.astype(mx.float32)
-        own, partners = head * cos, self._partners(head) * sin
+        own, partners = head * cos, self._partners_times(head, sin)
         turned = (own + partners if sign > 0 else own - partners).astype(x.dtype)
         return _with_tail(turned, x) if self._is_partial else turned
 
@@ -70,8 +74,8 @@ class Layout(abc.ABC):
         """For every column, with the sign that its partner takes folded into sin."""
 
     @abc.abstractmethod
-    def _partners(self, x: mx.array) -> mx.array:
-        """`x` with the members of each pair swapped."""
+    def _partners_times(self, x: mx.array, sin: mx.array) -> mx.array:
+        """`x` with the members of each pair swapped, times `sin`."""
 
 
 class Half(Layout):
@@ -123,9 +127,12 @@ class Half(Layout):
     def _cos_and_sin(self, turns: mx.array) -> tuple[mx.array, mx.array]:
         return _per_member(turns, *self._members)
 
-    def _partners(self, x: mx.array) -> mx.array:
-        a, b = mx.split(x, 2, -1)
-        return mx.concatenate([b, a], -1)
+    def _partners_times(self, x: mx.array, sin: mx.array) -> mx.array:
+        if self._pairs < _LONG_LOOP or x.size < VERY_LARGE:
+            a, b = mx.split(x, 2, -1)
+            return mx.concatenate([b, a], -1) * sin
+        x, sin = (mx.unflatten(array, -1, (2, self._pairs)) for array in (x, sin))
+        return (x[..., ::-1, :] * sin).flatten(-2)
 
 
 class Interleaved(Layout):
@@ -141,8 +148,8 @@ class Interleaved(Layout):
     def _cos_and_sin(self, turns: mx.array) -> tuple[mx.array, mx.array]:
         return _per_member(turns.swapaxes(-1, -2), *self._members)
 
-    def _partners(self, x: mx.array) -> mx.array:
-        return mx.unflatten(x, -1, (self._pairs, 2))[..., ::-1].flatten(-2)
+    def _partners_times(self, x: mx.array, sin: mx.array) -> mx.array:
+        return mx.unflatten(x, -1, (self._pairs, 2))[..., ::-1].flatten(-2) * sin
 
 
 def _per_member(

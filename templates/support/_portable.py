@@ -4,10 +4,10 @@ import mlx.core as mx
 
 from ._arguments import FORWARD, Arrays, Gains, Where
 from ._fusion import replayed
-from ._layouts import Half, Interleaved, is_small
+from ._layouts import VERY_LARGE, Half, Interleaved, is_small
 from ._norm import rms_norm
 from ._rows import MAX_REPLAYED_SEQ, Form, RowFinder, Rows
-from ._table import Table
+from ._table import FEW_PAIRS, Table
 
 # In elements. From here on, the order of the reads is worth two more operations.
 _OUT_OF_CACHE = 2**18
@@ -20,8 +20,22 @@ class Portable:
             head_dim, table.pairs
         )
         self._replay = replayed(self._apply_turns)
+        self._replay_all = replayed(self._rotate)
+        self._few_positions = FEW_PAIRS // table.pairs
 
-    def rotate(
+    def rotate(self, xs: Arrays, where: Where, gains: Gains) -> list[mx.array]:
+        # Batched decoding rotates q and k apart, so look up and apply in one replay.
+        if (
+            len(xs) == 1
+            and not isinstance(where, int)
+            and where.size <= self._few_positions
+            and xs[0].shape[-2] == 1
+            and xs[0].size < VERY_LARGE
+        ):
+            return self._replay_all(xs, where, gains)
+        return self._rotate(xs, where, gains)
+
+    def _rotate(
         self,
         xs: Arrays,
         where: Where,
@@ -51,7 +65,7 @@ class Portable:
         return outputs
 
     def norm_rotate(self, arrays: Arrays, where: Where, eps: float) -> list[mx.array]:
-        return self.rotate(arrays[:2], where, FORWARD, arrays[2:], eps)
+        return self._rotate(arrays[:2], where, FORWARD, arrays[2:], eps)
 
     def rotate_traced(self, xs: Arrays, where: Where, gains: Gains) -> list[mx.array]:
         sizes = [(x.shape[-2], x.ndim) for x in xs]
