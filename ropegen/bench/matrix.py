@@ -8,7 +8,7 @@ from typing import Literal
 from ropegen.spec import Spec
 
 DTYPES = ("bfloat16", "float32", "float16")
-QUICK_CASES = 12
+QUICK_CASES = 18
 
 _YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
 SUITE = {
@@ -95,4 +95,5 @@ def cells(
             chosen.append(
                 Cell(name, usable[turn % len(usable)], workload, DTYPES[column])
             )
-    return chosen
+    # A lap at a time, so that a run that stops early has still seen every variant.
+    return chosen if full else [c for lap in range(laps) for c in chosen[lap::laps]]

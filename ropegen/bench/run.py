@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from ropegen.errors import InputError
 from ropegen.loader import scratch_package
 from ropegen.render import render_folder
 
+# A first run on a CPU spends most of this waiting for MLX to compile its loops.
+QUICK_SECONDS = 40
+
 
 def run(
     project: Project,
@@ -29,12 +33,23 @@ def run(
     specs = {name: project.variants[name] for name in names}
     with scratch_package(render_folder(project, names)) as load:
         chosen = cells(specs, entries, full)
+        if not chosen:
+            raise InputError(
+                "no workload fits these variants and entry points; drop --entry"
+            )
         label = f"Timing on {report.device_name()}"
         # Redrawn only between cases, so that drawing does not disturb a timing.
         progress = track(
             chosen, label, console=Console(stderr=True), auto_refresh=False
         )
-        results = [measure(c, load(c.variant), specs[c.variant]) for c in progress]
+        deadline, results = time.monotonic() + QUICK_SECONDS, []
+        for cell in progress:
+            if results and not full and time.monotonic() > deadline:
+                print(
+                    f"Stopped after {len(results)} of {len(chosen)} cases, to stay under a minute."
+                )
+                break
+            results.append(measure(cell, load(cell.variant), specs[cell.variant]))
         name = max(names, key=lambda name: specs[name].max_len)
         accuracy = {
             "variant": name,
