@@ -11,7 +11,7 @@ from rich.progress import track
 
 from ropegen.bench import report
 from ropegen.bench.matrix import cells
-from ropegen.bench.measure import errors_by_position, measure
+from ropegen.bench.measure import Result, errors_by_position, measure
 from ropegen.config import Project
 from ropegen.errors import InputError
 from ropegen.loader import scratch_package
@@ -42,7 +42,8 @@ def run(
         progress = track(
             chosen, label, console=Console(stderr=True), auto_refresh=False
         )
-        deadline, results = time.monotonic() + QUICK_SECONDS, []
+        deadline = time.monotonic() + QUICK_SECONDS
+        results: list[Result] = []
         for cell in progress:
             if results and not full and time.monotonic() > deadline:
                 print(
