@@ -32,7 +32,8 @@ def test_json_and_plot(ropegen_cli):
 
 
 @pytest.mark.parametrize(
-    ("entry", "where"), zip(ENTRIES, itertools.cycle(["positions", "offset vector"]))
+    ("entry", "where"),
+    list(zip(ENTRIES, itertools.cycle(["positions", "offset vector"]))),
 )
 def test_every_peer_computes_the_same_thing(variants, entry, where):
     cell = matrix.Cell(

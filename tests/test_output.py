@@ -61,7 +61,10 @@ def test_a_failure_part_way_leaves_the_old_output(
     assert snapshot(OUT) == before
 
 
-def test_ctrl_c_waits_for_the_last_rename(ropegen_cli, monkeypatch):
+def test_ctrl_c_waits_for_the_last_rename(ropegen_cli, monkeypatch, request):
+    # A background job starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     ropegen_cli(FIRST)
     replace = os.replace
     monkeypatch.setattr(
