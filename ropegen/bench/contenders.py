@@ -25,17 +25,14 @@ def contenders(
     """Everything that is timed for one cell. `where` is an offset or positions."""
     keyword = "positions" if cell.workload.where == "positions" else "offset"
     calls = {OURS: _ours(cell.entry, variant, keyword, weight)}
-    for name, make_peer in _peers(oracle, keyword).items():
-        calls[name] = _as_entry(cell.entry, make_peer(cell.entry == "rope"), weight)
+    count = 1 if cell.entry == "rope" else 2
+    for name, peer in _peers(oracle, keyword, count).items():
+        calls[name] = _as_entry(cell.entry, peer, weight)
         if name in (FAST, GENERIC):
-            twin = _as_entry(cell.entry, make_peer(cell.entry == "rope"), weight)
-            calls[f"{name}, compiled"] = _compiled(
-                twin, cell.workload.where == "moving offset"
-            )
+            offset_moves = cell.workload.where == "moving offset"
+            calls[f"{name}, compiled"] = _compiled(calls[name], offset_moves)
     two = mx.array(2, weight.dtype)
-    calls[FLOOR] = lambda q, k, _: (
-        [q * two] if cell.entry == "rope" else [q * two, k * two]
-    )
+    calls[FLOOR] = lambda q, k, _: [x * two for x in (q, k)[:count]]
     return calls
 
 
@@ -53,20 +50,18 @@ def _ours(entry: str, variant: Any, keyword: str, weight: mx.array) -> Call:
     return _backward(calls["rope_qk"]) if entry == "backward" else calls[entry]
 
 
-def _peers(oracle: Oracle, keyword: str) -> dict[str, Callable[[bool], Call]]:
-    """Each makes a new peer, which rotates q alone if its argument is true."""
+def _peers(oracle: Oracle, keyword: str, count: int) -> dict[str, Call]:
+    """With a `count` of 1, each rotates q alone."""
 
-    def generic(q_only: bool) -> Call:
-        module = generic_module(oracle)
-        return lambda q, k, at: module(q, k, **{keyword: at})[: 2 - q_only]  # type: ignore[arg-type]
-
-    def per_array(rope: Single) -> Callable[[bool], Call]:
+    def per_array(rope: Single) -> Call:
         rope = _token_by_token(rope) if keyword == "positions" else rope
-        return lambda q_only: lambda q, k, at: [
-            rope(x, at) for x in (q, k)[: 2 - q_only]
-        ]
+        return lambda q, k, at: [rope(x, at) for x in (q, k)[:count]]
 
-    peers = {FAST: per_array(fast_rope(oracle)), GENERIC: generic}
+    generic: Any = generic_module(oracle)
+    peers: dict[str, Call] = {
+        FAST: per_array(fast_rope(oracle)),
+        GENERIC: lambda q, k, at: generic(q, k, **{keyword: at})[:count],
+    }
     if module := _mlx_lm_module(oracle):
         peers["mlx-lm"] = per_array(module)
     return peers

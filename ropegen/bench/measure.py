@@ -127,8 +127,11 @@ def _check(
         weights=(weight, weight) if cell.entry == "norm_rope_qk" else (),
         **place,
     )
-    outputs = {name: sample(call(*inputs, where)) for name, call in calls.items()}
-    mx.eval(outputs)
+    outputs = {}
+    for name, call in calls.items():
+        # In turn, so that a compiled peer captures its eager twin's finished tables.
+        outputs[name] = sample(call(*inputs, where))
+        mx.eval(outputs[name])
     references = References(spec)
     try:
         references.check(case, outputs[OURS])
