@@ -8,7 +8,7 @@ import click
 from ropegen.bench.command import bench
 from ropegen.errors import InputError
 from ropegen.models.command import add
-from ropegen.options import config_option
+from ropegen.options import config_option, spell
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -85,10 +85,8 @@ def build(
         )
     given = {key: value for key, value in flags.items() if value not in (None, ())}
     if given and config_path:
-        flag = next(iter(given)).replace("_", "-")
-        raise InputError(
-            f"--{flag} builds without a configuration; drop it or --config"
-        )
+        flag = spell(next(iter(given)))
+        raise InputError(f"{flag} builds without a configuration; drop it or --config")
     if given:
         project = config.from_flags(
             flags["head_dim"],
@@ -99,14 +97,11 @@ def build(
                 if key in given
             },
             flags["name"],
-            out or Path("generated"),
-            tuple(
-                b for b in dict.fromkeys(flags["backend"] or ["metal"]) if b != "none"
-            ),
+            flags["backend"],
         )
     else:
         project = config.load(config_path)
-        project = dataclasses.replace(project, output=out or project.output)
+    project = dataclasses.replace(project, output=out or project.output)
     chosen = config.select(project.variants, names, project.source)
 
     from ropegen import commands

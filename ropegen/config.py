@@ -97,9 +97,16 @@ def load(path: Path | None) -> Project:
             f"{path}: no variants; add a [{table}] table with head_dim and max_len, "
             "or run `ropegen add MODEL`"
         )
-    output = path.parent / settings.output
+    return _project(str(path), path.parent, settings)
+
+
+def _project(
+    source: str, root: Path, settings: Settings, from_flags: bool = False
+) -> Project:
     backends = tuple(dict.fromkeys(settings.backends))
-    return Project(str(path), output, backends, settings.variants)
+    return Project(
+        source, root / settings.output, backends, settings.variants, from_flags
+    )
 
 
 def from_flags(
@@ -107,8 +114,7 @@ def from_flags(
     max_lens: Sequence[float],
     keys: Mapping[str, object],
     name: str | None,
-    output: Path,
-    backends: tuple[Backend, ...],
+    backends: Sequence[str],
 ) -> Project:
     """A variant for each pair of a head_dim and a max_len, all with the other `keys`."""
     source = "the command line"
@@ -129,8 +135,10 @@ def from_flags(
         f"rope_d{spec.head_dim}_l{spec.max_len}" if name is None else name: spec
         for spec in specs
     }
-    parse(Settings, {"variants": variants}, source)
-    return Project(source, output, backends, variants, from_flags=True)
+    table: dict[str, object] = {"variants": variants}
+    if backends:
+        table["backends"] = [backend for backend in backends if backend != "none"]
+    return _project(source, Path(), parse(Settings, table, source), from_flags=True)
 
 
 def select(known: Collection[str], names: Sequence[str], source: str) -> list[str]:

@@ -1,5 +1,7 @@
-"""Reading the files that users give us."""
+"""Reading and replacing users' files."""
 
+import os
+import shutil
 from pathlib import Path
 
 from ropegen.errors import InputError
@@ -19,3 +21,13 @@ def read_input(path: Path) -> bytes:
             f"{path}: larger than the 16 MB limit; check that it is the right file"
         )
     return data
+
+
+def stage(path: Path, data: bytes, previous: Path) -> None:
+    """Write, right through to the disk, a file that is to replace `previous`."""
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if previous.exists():
+        shutil.copymode(previous, path)

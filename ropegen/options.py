@@ -11,3 +11,8 @@ config_option = click.option(
     metavar="FILE",
     help="The configuration.  [default: the nearest pyproject.toml]",
 )
+
+
+def spell(key: str) -> str:
+    """The flag that sets a key."""
+    return "--" + key.replace("_", "-")

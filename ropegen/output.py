@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ropegen.errors import InputError
+from ropegen.files import stage
 from ropegen.header import has_header
 from ropegen.plan import KERNEL_SUFFIXES
 
@@ -125,12 +126,8 @@ def _replace(folder: Path, changed: Mapping[str, str], doomed: list[str]) -> Non
 
 
 def _stage(path: Path, text: str, previous: Path) -> None:
-    with path.open("wb") as file:
-        file.write(text.encode())
-        file.flush()
-        os.fsync(file.fileno())
+    stage(path, text.encode(), previous)
     if previous.exists():
-        shutil.copymode(previous, path)
         # Python trusts old bytecode if the size and the second of change both match.
         second = int(previous.stat().st_mtime)
         if int(path.stat().st_mtime) <= second:

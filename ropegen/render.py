@@ -13,6 +13,7 @@ from ropegen.config import Project
 from ropegen.errors import InputError
 from ropegen.frequencies import frequencies, pair_axes
 from ropegen.header import MARK
+from ropegen.options import spell
 from ropegen.plan import KERNEL_SUFFIXES, plan_kernel, plan_table, table_module
 from ropegen.tables import encode_table
 
@@ -100,7 +101,7 @@ def _header(project: Project, name: str, choice: str) -> list[str]:
     spec = project.variants[name]
     command = f"ropegen build {name}"
     if project.from_flags:
-        flags = (f"--{key.replace('_', '-')} {v}" for key, v in spec.to_table().items())
+        flags = (f"{spell(key)} {value}" for key, value in spec.to_table().items())
         kernels = (f"--backend {backend}" for backend in project.backends or ["none"])
         command = " ".join(
             ["ropegen build", *flags, *kernels, f"--name {name} --out DIR"]

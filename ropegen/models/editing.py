@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import tempfile
 import textwrap
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from filelock import FileLock
 
 from ropegen.config import parse_settings, table_path
 from ropegen.errors import InputError
-from ropegen.files import read_input
+from ropegen.files import read_input, stage
 from ropegen.spec import Spec, check_names
 
 
@@ -111,10 +110,5 @@ def _replace(target: Path, data: bytes) -> None:
         target.open("ab").close()  # A rename would get past a read-only file.
     with tempfile.TemporaryDirectory(prefix=".ropegen-", dir=target.parent) as folder:
         staged = Path(folder, target.name)
-        with staged.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, staged)
+        stage(staged, data, previous=target)
         os.replace(staged, target)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ropegen.options import spell
 from ropegen.schema import Table, parse
 from ropegen.spec import Spec
 
@@ -26,8 +27,3 @@ class Flags(Table):
             if values[key] is not None:
                 parse(Spec, widest | {key: values[key]}, spell(key))
         return cls(**values)
-
-
-def spell(key: str) -> str:
-    """The flag that sets a key."""
-    return "--" + key.replace("_", "-")

@@ -13,8 +13,9 @@ from ropegen.models.families import (
     WITHOUT_ROPE,
     Family,
 )
-from ropegen.models.flags import Flags, spell
+from ropegen.models.flags import Flags
 from ropegen.models.normalising import config_class, normalise
+from ropegen.options import spell
 from ropegen.schema import Positive, Table, Whole, parse
 
 # Where a wrapper that transformers does not know keeps its text model.
