@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ropegen.generic import RotaryEmbedding, apply_rotary_pos_emb, rotate_half
-    from ropegen.models.patch import PatchReport, patch
+    from ropegen.patching.patch import PatchReport, patch
 
 __all__ = [
     "PatchReport",
@@ -20,5 +20,5 @@ def __getattr__(name: str) -> Any:
     # On first use, so that the command line starts without importing MLX.
     if name not in __all__:
         raise AttributeError(f"module 'ropegen' has no attribute {name!r}")
-    home = "models.patch" if name in ("PatchReport", "patch") else "generic"
+    home = "patching.patch" if name in ("PatchReport", "patch") else "generic"
     return getattr(importlib.import_module(f"ropegen.{home}"), name)

@@ -6,8 +6,8 @@ from click.testing import CliRunner
 from support import SPECS, render
 
 from ropegen.cli import main
-from ropegen.loader import scratch_package
-from ropegen.verify.host import Host
+from ropegen.emit.loader import scratch_package
+from ropegen.verify.host.emulator import Host
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from ropegen.config import Project
-from ropegen.render import render_folder
-from ropegen.spec import Spec
+from ropegen.config.project import Project
+from ropegen.config.spec import Spec
+from ropegen.emit.render import render_folder
 from ropegen.verify.cases import Case
 from ropegen.verify.compare import References
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ropegen.spec import Spec
+from ropegen.config.spec import Spec
 
 DTYPES = ("bfloat16", "float32", "float16")
 QUICK_CASES = 18

@@ -21,8 +21,8 @@ from ropegen.bench.contenders import (
     fast_rope,
 )
 from ropegen.bench.matrix import Cell, Workload
+from ropegen.config.spec import Spec
 from ropegen.errors import VerificationError
-from ropegen.spec import Spec
 from ropegen.verify.cases import DTYPES, Case
 from ropegen.verify.compare import Mismatch, References, generic_module
 from ropegen.verify.oracle import Oracle

@@ -13,10 +13,10 @@ from typing import Any
 import mlx.core as mx
 
 from ropegen.bench.matrix import SUITE
-from ropegen.config import Project
-from ropegen.loader import scratch_package
-from ropegen.render import render_folder
-from ropegen.verify.dispatch import record_graph
+from ropegen.config.project import Project
+from ropegen.emit.loader import scratch_package
+from ropegen.emit.render import render_folder
+from ropegen.verify.host.dispatch import record_graph
 
 NAME = "d128_long"
 

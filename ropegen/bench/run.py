@@ -12,10 +12,10 @@ from rich.progress import track
 from ropegen.bench import report
 from ropegen.bench.matrix import cells
 from ropegen.bench.measure import Result, errors_by_position, measure
-from ropegen.config import Project
+from ropegen.config.project import Project
+from ropegen.emit.loader import scratch_package
+from ropegen.emit.render import render_folder
 from ropegen.errors import InputError
-from ropegen.loader import scratch_package
-from ropegen.render import render_folder
 
 # A first run on a CPU spends most of this waiting for MLX to compile its loops.
 QUICK_SECONDS = 40

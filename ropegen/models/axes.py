@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from ropegen.config.schema import Table, parse
+from ropegen.config.spec import Section
 from ropegen.errors import InputError
 from ropegen.models.identifying import TextModel
-from ropegen.schema import Table, parse
-from ropegen.spec import Section
 
 
 class _Axes(Table):

@@ -12,10 +12,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from ropegen.config import parse_settings, table_path
+from ropegen.config.files import read_input, stage
+from ropegen.config.project import parse_settings, table_path
+from ropegen.config.spec import Spec, check_names
 from ropegen.errors import InputError
-from ropegen.files import read_input, stage
-from ropegen.spec import Spec, check_names
 
 
 def add_variants(path: Path, specs: dict[str, Spec], origin: str) -> list[str]:

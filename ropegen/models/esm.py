@@ -5,9 +5,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+from ropegen.config.spec import Spec
+from ropegen.emit.frequencies import frequencies
 from ropegen.errors import InputError
-from ropegen.frequencies import frequencies
-from ropegen.spec import Spec
 
 # Other models share the `esm` type, but not ESM-2's protein alphabet.
 ESM2_VOCAB_SIZE = 33

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from ropegen.options import spell
-from ropegen.schema import Table, parse
-from ropegen.spec import Spec
+from ropegen.config.schema import Table, parse, spell
+from ropegen.config.spec import Spec
 
 SPEC_KEYS = ("head_dim", "rotary_dim", "max_len", "base", "layout")
 

@@ -5,6 +5,7 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
+from ropegen.config.schema import Positive, Table, Whole, parse, spell
 from ropegen.errors import InputError
 from ropegen.models.families import (
     FAMILIES,
@@ -15,8 +16,6 @@ from ropegen.models.families import (
 )
 from ropegen.models.flags import Flags
 from ropegen.models.normalising import config_class, normalise
-from ropegen.options import spell
-from ropegen.schema import Positive, Table, Whole, parse
 
 # Where a wrapper that transformers does not know keeps its text model.
 TEXT_KEYS = ("text_config", "llm_config", "language_config")

@@ -4,8 +4,8 @@ import keyword
 import re
 import unicodedata
 
+from ropegen.config.spec import Spec, check_names
 from ropegen.errors import InputError
-from ropegen.spec import Spec, check_names
 
 
 def name_variants(

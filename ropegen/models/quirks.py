@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from ropegen.config.scalings import Dynamic, LongRope
+from ropegen.config.schema import parse
+from ropegen.config.spec import Spec
+from ropegen.emit.frequencies import frequencies
 from ropegen.errors import InputError
-from ropegen.frequencies import frequencies
 from ropegen.models import esm
 from ropegen.models.flags import Flags
 from ropegen.models.identifying import BY_HAND, TextModel
 from ropegen.models.values import Values
-from ropegen.scalings import Dynamic, LongRope
-from ropegen.schema import parse
-from ropegen.spec import Spec
 
 HUNYUAN = ("hunyuan_v1_dense", "hunyuan_v1_moe", "hunyuan_vl_text")
 

@@ -3,10 +3,10 @@
 import reprlib
 from typing import Any
 
+from ropegen.config.scalings import SCALINGS, LongRope, Scaling, Yarn
+from ropegen.config.schema import parse
 from ropegen.errors import InputError
 from ropegen.models.identifying import BY_HAND
-from ropegen.scalings import SCALINGS, LongRope, Scaling, Yarn
-from ropegen.schema import parse
 
 BLOCK = "rope_scaling or rope_parameters"
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ropegen.config.files import read_input
 from ropegen.errors import InputError
-from ropegen.files import read_input
 from ropegen.models.normalising import quietly
 
 CONFIG = "config.json"

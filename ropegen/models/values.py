@@ -4,13 +4,13 @@ from typing import Annotated
 
 from pydantic import Field
 
+from ropegen.config.scalings import AttentionFactor
+from ropegen.config.schema import Real, Table, Whole, parse
 from ropegen.errors import InputError
 from ropegen.models.flags import Flags
 from ropegen.models.identifying import BY_HAND
 from ropegen.models.layers import Layers
 from ropegen.models.scaling import BLOCK
-from ropegen.scalings import AttentionFactor
-from ropegen.schema import Real, Table, Whole, parse
 
 Count = Annotated[Whole, Field(ge=1, le=2**40)]
 

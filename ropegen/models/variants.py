@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from ropegen.config.scalings import Proportional, Scaling
+from ropegen.config.schema import parse
+from ropegen.config.spec import Spec
 from ropegen.errors import InputError
 from ropegen.models.axes import read_sections
 from ropegen.models.families import PARTIAL, SLICE
@@ -13,9 +16,6 @@ from ropegen.models.quirks import apply_quirk
 from ropegen.models.scaling import extended_context, read_scaling
 from ropegen.models.source import Source
 from ropegen.models.values import Values, read_values
-from ropegen.scalings import Proportional, Scaling
-from ropegen.schema import parse
-from ropegen.spec import Spec
 
 
 @dataclass(frozen=True)

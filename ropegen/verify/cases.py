@@ -7,8 +7,8 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
-from ropegen.plan import plan_table
-from ropegen.spec import Spec
+from ropegen.config.spec import Spec
+from ropegen.emit.plan import plan_table
 from ropegen.verify.oracle import Ints
 
 EPS = 1e-3  # Large enough that leaving it out shows.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from ropegen.config.spec import Spec
 from ropegen.generic import RotaryEmbedding
-from ropegen.spec import Spec
 from ropegen.verify.cases import EPS, Case
 from ropegen.verify.oracle import Floats, Ints, Oracle, rms_norm
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ropegen.spec import Spec
+from ropegen.config.spec import Spec
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
@@ -54,6 +54,8 @@ def rms_norm(x: Floats, weight: Floats, eps: float) -> Floats:
 
 def _pair_axes(spec: Spec) -> Ints:
     axes = np.zeros(spec.rotary_dim // 2, np.int64)
+    if spec.axes_dims:
+        return np.repeat(np.arange(spec.axes), spec.axes_dims)[::2]
     sections = spec.sections or ()
     for axis in range(1, len(sections)):
         if spec.sections_interleaved:
@@ -66,6 +68,9 @@ def _pair_axes(spec: Spec) -> Ints:
 def _frequencies(spec: Spec) -> tuple[Floats, float]:
     if spec.inv_freq is not None:
         return np.array(spec.inv_freq, np.float64), 1.0
+    if spec.axes_dims:
+        shares = [np.arange(0, dim, 2) / dim for dim in spec.axes_dims]
+        return spec.base ** -np.concatenate(shares), 1.0
     dim = spec.rotary_dim
     exponents = -np.arange(0, dim, 2) / dim
     plain = spec.base**exponents

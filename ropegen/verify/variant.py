@@ -11,16 +11,16 @@ from typing import Any
 import mlx.core as mx
 from filelock import FileLock
 
+from ropegen.config.schema import parse
+from ropegen.config.spec import Spec
+from ropegen.emit.loader import scratch_package
+from ropegen.emit.plan import variant_of
 from ropegen.errors import InputError, VerificationError
-from ropegen.loader import scratch_package
-from ropegen.plan import variant_of
-from ropegen.schema import parse
-from ropegen.spec import Spec
 from ropegen.verify.cases import Case, cases, large_cases
 from ropegen.verify.compare import Mismatch, References
-from ropegen.verify.host import Host
+from ropegen.verify.host.emulator import Host
+from ropegen.verify.host.program import KernelFault
 from ropegen.verify.oracle import Oracle
-from ropegen.verify.program import KernelFault
 
 GPU_NAMES = {"metal": "Metal GPU", "cuda": "CUDA GPU"}
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from click.testing import CliRunner, Result
 
-from ropegen.config import parse_settings
-from ropegen.models.command import add
-from ropegen.spec import Spec
+from ropegen.cli.add import add
+from ropegen.config.project import parse_settings
+from ropegen.config.spec import Spec
 
 LLAMA = {
     "model_type": "llama",

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 from adding import LLAMA, add_keys, run_add, variants_in
 
+from ropegen.config.spec import Spec
 from ropegen.models.editing import add_variants
-from ropegen.spec import Spec
 
 SPEC = Spec(head_dim=8, max_len=8)
 

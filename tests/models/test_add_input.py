@@ -84,7 +84,7 @@ def test_in_a_bare_offline_environment(absent, model, status, said, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     script = (
         f"import sys; sys.modules[{absent!r}] = None\n"
-        "from ropegen.models.command import add; add()"
+        "from ropegen.cli.add import add; add()"
     )
     result = subprocess.run(
         [sys.executable, "-c", script, model, "--config", "ropegen.toml"],

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from adding import LLAMA, added, refusal, run_add, variants_in
 
-from ropegen.frequencies import frequencies, pair_axes
+from ropegen.emit.frequencies import frequencies, pair_axes
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 512}
 ESM = LLAMA | {

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from adding import run_add, variants_in
 
-from ropegen.frequencies import frequencies
+from ropegen.emit.frequencies import frequencies
 
 FOLDER = os.environ.get("ROPEGEN_MODEL_CONFIGS", "")
 LINES = Path(FOLDER, "expected.jsonl").read_text().splitlines() if FOLDER else []

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from adding import add_keys, variants_in
 
-from ropegen.frequencies import frequencies, pair_axes
+from ropegen.emit.frequencies import frequencies, pair_axes
 from ropegen.models.families import FAMILIES
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]

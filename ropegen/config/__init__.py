@@ -1,0 +1,1 @@
+"""TOML or flags to frozen, validated variants."""

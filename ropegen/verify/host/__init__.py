@@ -1,0 +1,1 @@
+"""Runs kernel source on the host, where its GPU is absent."""

@@ -1,0 +1,231 @@
+"""The generated functions' results."""
+
+import itertools
+import threading
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from support import DTYPES, SPECS, assert_close, check, draw
+
+from ropegen.config.spec import Spec
+from ropegen.verify.cases import cases
+from ropegen.verify.compare import References
+
+FORMS = ["long", "woven", "partial", "ragged", "woven_partial"]
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_verifiers_cases_pass_with_fusion_on(variants, name):
+    spec = Spec(**SPECS[name])
+    for case in cases(spec):
+        References(spec).check(case, case.run(variants(name), "mlx"))
+
+
+@pytest.mark.parametrize("backend", ["mlx", "metal"])
+def test_the_bound_holds_at_the_end_of_a_long_table(variants, backend):
+    check(variants("long"), backend, "rope", draw(1500, 128), offset=131072 - 1500)
+
+
+def test_the_bound_holds_at_every_position(variants):
+    x = draw(8192, 128)
+    for offset in [*range(-131071, 131072 - 8192, 8192), 131072 - 8192]:
+        check(variants("long"), "mlx", "rope", x, offset=offset)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    ("size", "seq"), [(2**14, 1), (2**17, 1), (2**15, 7), (2**18, 7)]
+)
+def test_each_size_of_input_on_the_portable_path(variants, name, dtype, size, seq):
+    variant = variants(name)
+    dim = variant.HEAD_DIM
+    heads = size // (2 * seq * variant.ROTARY_DIM) + 1
+    q, k = (draw(2, seq, n, dim, dtype=dtype).swapaxes(1, 2) for n in (heads, 1))
+    check(variant, "mlx", "rope_qk", q, k, offset=900)
+    weights = (draw(dim, dtype=dtype), draw(dim, seed=1))
+    check(
+        variant,
+        "mlx",
+        "norm_rope_qk",
+        q,
+        k,
+        offset=mx.array([-5, 900]),
+        weights=weights,
+    )
+
+
+def test_an_input_too_large_to_widen(variants):
+    check(
+        variants("long"),
+        "mlx",
+        "rope",
+        draw(1, 3, 5500, 128, dtype=mx.bfloat16),
+        offset=9,
+    )
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 16), (1, 16), (2, 3, 16), (2, 1, 16), (2, 2, 3, 1, 16)]
+)
+@pytest.mark.parametrize("name", ["plain", "woven", "partial"])
+def test_every_rank_with_every_way_to_give_positions(variants, backend, name, shape):
+    batch, seq = shape[0] if len(shape) > 2 else 1, shape[-2]
+    grid = mx.arange(batch * seq).reshape(batch, seq) * 37 - 50
+    for where in (
+        {"offset": -9},
+        {"offset": mx.array(9)},
+        {"offset": grid[:, 0]},
+        {"positions": grid[0]},
+        {"positions": grid},
+    ):
+        check(variants(name), backend, "rope", draw(*shape), **where)
+
+
+@pytest.mark.parametrize("seq", [1, 5])
+@pytest.mark.parametrize("name", ["mrope", "mrope_woven"])
+def test_sections(variants, backend, name, seq):
+    positions = mx.arange(6 * seq).reshape(3, 2, seq) * 29
+    x = draw(2, 3, seq, 16)
+    check(variants(name), backend, "rope", x, positions=positions)
+    check(variants(name), backend, "rope", x, positions=positions[1])
+    positions[2, 1, 0] = 1024
+    (y,) = check(variants(name), backend, "rope", x, positions=positions)
+    assert mx.isnan(y[1, :, 0]).all()
+
+
+def test_q_and_k_may_differ_in_rank_length_and_dtype(variants, backend):
+    q, k = draw(2, 3, 4, 16, dtype=mx.float16), draw(2, 1, 16)
+    check(variants("plain"), backend, "rope_qk", q, k, offset=mx.array([4, 8]))
+
+
+def test_chunks_equal_one_shot(variants, backend):
+    x, rope = draw(1, 2, 140, 16), variants("yarn").rope
+    edges = [0, 1, 2, 130, 131, 140]
+    chunks = [
+        rope(x[:, :, a:b], a, backend=backend) for a, b in itertools.pairwise(edges)
+    ]
+    assert_close(mx.concatenate(chunks, 2), rope(x, backend=backend), 1e-6)
+
+
+def test_inverse_undoes_the_attention_factor_too(variants, backend):
+    x, rope = draw(2, 3, 16), variants("yarn").rope
+    assert_close(
+        rope(rope(x, 700, backend=backend), 700, inverse=True, backend=backend), x
+    )
+
+
+@pytest.mark.parametrize("name", ["partial", "ragged", "woven_partial"])
+@pytest.mark.parametrize("seq", [1, 3])
+def test_the_tail_keeps_its_bits(variants, backend, name, seq):
+    variant = variants(name)
+    odd = np.resize(
+        np.array([0x7C01, 0xFE55, 0x8000, 1], np.uint16), (seq, variant.HEAD_DIM)
+    )
+    y = variant.rope(mx.array(odd).view(mx.float16), 5, backend=backend).view(mx.uint16)
+    assert y[:, variant.ROTARY_DIM :].tolist() == odd[:, variant.ROTARY_DIM :].tolist()
+
+
+@pytest.mark.parametrize(
+    "shape", [(0, 16), (0, 2, 3, 16), (2, 0, 3, 16), (2, 2, 0, 16)]
+)
+def test_empty_inputs(variants, backend, shape):
+    variant, empty, k, w = (
+        variants("plain"),
+        mx.zeros(shape, mx.float16),
+        draw(2, 16),
+        draw(16),
+    )
+    q_out, k_out = variant.rope_qk(empty, k, 3, backend=backend)
+    assert (q_out.shape, q_out.dtype) == (shape, mx.float16)
+    assert_close(k_out, variant.rope(k, 3))
+    q_out, k_out = variant.norm_rope_qk(empty, k, w, w, 1e-5, 3, backend=backend)
+    assert (q_out.shape, q_out.dtype) == (shape, mx.float16)
+    assert_close(k_out, variant.rope(mx.fast.rms_norm(k, w, 1e-5), 3))
+
+
+def test_a_norm_weight_may_be_none(variants, backend):
+    x, variant = draw(2, 3, 16), variants("plain")
+    y, _ = variant.norm_rope_qk(x, x, None, None, 1e-5, 4, backend=backend)
+    assert_close(y, variant.rope(mx.fast.rms_norm(x, None, 1e-5), 4))
+
+
+@pytest.mark.parametrize("seq", [1, 3])
+def test_an_offset_that_changes_in_place(variants, backend, seq):
+    x, offset = draw(2, 2, seq, 16), mx.array([1, 2])
+    check(variants("plain"), backend, "rope", x, offset=offset)
+    offset += 40
+    check(variants("plain"), backend, "rope", x, offset=offset)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bad"),
+    [
+        (mx.int16, -1024),
+        (mx.int32, 2**31 - 1),
+        (mx.int32, -(2**31)),
+        (mx.uint32, 2**32 - 1),
+        (mx.int64, 2**32 + 5),
+        (mx.int64, -(2**63)),
+        (mx.uint64, 2**64 - 1),
+    ],
+    ids=str,
+)
+def test_bad_array_positions_give_nan_and_never_wrap(variants, backend, dtype, bad):
+    x, rope = draw(2, 2, 16), variants("plain").rope
+    where = mx.array(np.array([bad, 7], str(dtype).split(".")[-1]))
+    by_offset = rope(x, where, backend=backend)
+    assert mx.isnan(by_offset[0, 0]).all()
+    assert bad == -1024 or mx.isnan(by_offset[0, 1]).all()
+    assert_close(by_offset[1], rope(x[1], 7))
+    assert (
+        mx.isnan(rope(x, positions=where, backend=backend)).all(-1).tolist()
+        == [[True, False]] * 2
+    )
+
+
+def test_any_thread_can_call(variants, backend):
+    x, variant, results = draw(1, 2, 3, 16), variants("yarn"), []
+    expected = np.array(variant.rope(x, 11, backend=backend))
+    mx.eval(x)
+    variant.rope(x, 11, backend=backend)  # Left unevaluated, to tempt a shared cache.
+
+    def work():
+        results.append(np.array(variant.rope(x, 11, backend=backend)))
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    np.testing.assert_array_equal(results, [expected] * 4)
+
+
+def test_memory_does_not_grow_with_positions_or_lengths(variants):
+    rope, x = variants("long").rope, draw(1, 1, 8192, 128)
+    mx.eval(x)
+    before = mx.get_active_memory()
+    for step in range(1, 300):
+        mx.eval(rope(x[:, :, :1], 400 * step), rope(x[:, :, :step], step))
+    mx.eval(rope(x))
+    mx.synchronize()
+    assert mx.get_active_memory() - before < 15e6
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "replayed"])
+def test_quick_float16_casts_give_mlxs_own_bits(variants, wrap):
+    casts = variants("_casts")
+    every = mx.arange(2**16).astype(mx.uint16).view(mx.float16)
+    wide = np.array(every.astype(mx.float32))
+    np.testing.assert_array_equal(wrap(casts.widen)(every), wide)
+    # Each float16, the ties between neighbours, and values on either side of both.
+    finite = np.sort(wide[np.isfinite(wide)])
+    ties = (finite[1:] + finite[:-1]) / 2
+    ties = ties[np.abs(ties) > 2**-14]
+    beside = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    values = mx.array(
+        np.concatenate([wide, ties, *beside, [65519.9, 65520, -1e30]], dtype=np.float32)
+    )
+    narrowed = wrap(lambda x: casts.narrow(x, mx.float16))(values)
+    np.testing.assert_array_equal(narrowed, values.astype(mx.float16))
