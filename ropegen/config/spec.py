@@ -8,7 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
-from ropegen.config.scalings import Dynamic, LongRope, Scaling, parse_scaling
+from ropegen.config.scalings import (
+    AttentionFactor,
+    Dynamic,
+    LongRope,
+    Scaling,
+    parse_scaling,
+)
 from ropegen.config.schema import Real, Table, Whole
 
 MAX_VARIANTS = 256
@@ -30,6 +36,7 @@ class Spec(Table):
     rotary_dim: Width = Field(default_factory=lambda keys: keys.get("head_dim", 2))
     scaling: Annotated[Scaling | None, BeforeValidator(parse_scaling)] = None
     inv_freq: Annotated[tuple[Real, ...], Field(max_length=512)] | None = None
+    attention_factor: AttentionFactor | None = None
     sections: (
         Annotated[tuple[Section, ...], Field(min_length=1, max_length=8)] | None
     ) = None
@@ -86,6 +93,10 @@ class Spec(Table):
             "base" in self.model_fields_set or self.scaling
         ):
             raise ValueError("inv_freq replaces base and scaling; remove it or them")
+        if self.attention_factor is not None and self.inv_freq is None:
+            raise ValueError(
+                "attention_factor goes with inv_freq; with a scaling, put it in that table"
+            )
         if isinstance(self.scaling, Dynamic) and self.pairs == 1:
             raise ValueError("dynamic scaling needs a rotary_dim of 4 or more")
         per_pair = {"inv_freq": self.inv_freq}

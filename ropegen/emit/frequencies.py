@@ -36,7 +36,8 @@ class Frequencies:
 
 def frequencies(spec: Spec) -> Frequencies:
     if spec.inv_freq is not None:
-        return Frequencies([mp.mpf(value) for value in spec.inv_freq])
+        given = [mp.mpf(value) for value in spec.inv_freq]
+        return Frequencies(given, spec.attention_factor or 1)
     if spec.axes_dims is not None:
         ladders = (_ladder(spec.base, columns // 2) for columns in spec.axes_dims)
         return Frequencies([f for ladder in ladders for f in ladder])

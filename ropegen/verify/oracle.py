@@ -67,7 +67,7 @@ def _pair_axes(spec: Spec) -> Ints:
 
 def _frequencies(spec: Spec) -> tuple[Floats, float]:
     if spec.inv_freq is not None:
-        return np.array(spec.inv_freq, np.float64), 1.0
+        return np.array(spec.inv_freq, np.float64), spec.attention_factor or 1.0
     if spec.axes_dims:
         shares = [np.arange(0, dim, 2) / dim for dim in spec.axes_dims]
         return spec.base ** -np.concatenate(shares), 1.0
