@@ -87,7 +87,7 @@ def write(folder: Path, wanted: Mapping[str, str], doomed: list[str]) -> None:
     """Write what has changed and delete `doomed`: all of that, or else none of it."""
     with _reporting(folder, "write"):
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with locked(folder):
             # Read again: another build may have finished since this one looked.
             on_disk = read_folder(folder)
             refuse_conflicts(folder, on_disk, wanted, doomed)
@@ -135,7 +135,7 @@ def _stage(path: Path, text: str, previous: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Locks the folder itself, which leaves no lock file in the user's repository."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
