@@ -1,7 +1,6 @@
 """What `build`, `verify` and `list` do, once their arguments are read."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,77 +8,96 @@ import click
 
 from ropegen.config.project import Project
 from ropegen.emit import writer
-from ropegen.emit.header import has_header
-from ropegen.emit.plan import file_names, plan_table, variant_of
-from ropegen.emit.render import render_folder, render_support
+from ropegen.emit.changes import Changes, plan_changes
+from ropegen.emit.folder import PACKAGE_FILE
+from ropegen.emit.plan import plan_table, variant_of
 from ropegen.errors import InputError, VerificationError
 
 if TYPE_CHECKING:
     from ropegen.verify.variant import Report
 
 
-def _orphans(project: Project, on_disk: Mapping[str, str]) -> list[str]:
-    own = (file_names(name, project.backends) for name in project.variants)
-    return writer.orphans(on_disk, itertools.chain(render_support(), *own))
-
-
 def build(project: Project, names: Sequence[str], *, prune: bool, verify: bool) -> None:
-    on_disk = writer.read_folder(project.output)
-    files = render_folder(project, names)
-    orphans = _orphans(project, on_disk)
-    doomed = orphans if prune else []
-    writer.refuse_conflicts(project.output, on_disk, files, doomed)
-    for name in names:
-        spec = project.variants[name]
-        if verify:
-            from ropegen.verify.variant import verify_variant
+    done: dict[str, Project] = {}
+    # Round again if another build wrote first: the folder may now hold other variants.
+    while True:
+        folder = writer.read_folder(project.output)
+        changes = plan_changes(project, names, folder, prune)
+        for reason in changes.unreadable.values():
+            raise InputError(
+                f"{reason}; restore the file, or build that variant again by name, "
+                "or delete it with --prune"
+            )
+        doomed = changes.unused + (changes.orphans if prune else [])
+        writer.refuse_conflicts(folder, changes.files, doomed)
+        for name, source in changes.built.items():
+            if done.get(name) != source:
+                _vouch_for(name, changes, verify)
+                done[name] = source
+        if writer.write(folder, changes.files, doomed):
+            break
+    written = list(folder.outdated(changes.files))
+    unchanged = len(changes.files) - len(written)
+    click.echo(f"{folder.path}: {len(written)} written, {unchanged} unchanged")
+    for file in doomed:
+        click.echo(f"deleted {folder.path / file}")
+    if changes.orphans and not prune and not project.from_flags:
+        click.echo(f"orphaned: {', '.join(changes.orphans)}; --prune deletes them")
+    for copy in sorted(
+        {c for f in written + doomed for c in folder.copies_that_use(f)}
+    ):
+        click.echo(
+            f"{folder.path / copy} is your own copy, so it was left as it is; files "
+            "that it uses have changed, so make it again from the new ones"
+        )
 
-            _announce(name, verify_variant(files, name, project.backends, spec))
-        else:
-            click.echo(f"{name}: {spec.describe()}; not verified (--no-verify)")
-    changed = writer.outdated(on_disk, files)
-    writer.write(project.output, files, doomed)
-    click.echo(
-        f"{project.output}: {len(changed)} written, {len(files) - len(changed)} unchanged"
-    )
-    for name in doomed:
-        click.echo(f"deleted {project.output / name}")
-    if orphans and not prune and not project.from_flags:
-        click.echo(f"orphaned: {', '.join(orphans)}; --prune deletes them")
+
+def _vouch_for(name: str, changes: Changes, verify: bool) -> None:
+    source = changes.built[name]
+    spec = source.variants[name]
+    if verify:
+        from ropegen.verify.variant import verify_variant
+
+        _announce(name, verify_variant(changes.files, name, source.backends, spec))
+    else:
+        click.echo(f"{name}: {spec.describe()}; not verified (--no-verify)")
 
 
 def check(project: Project, names: Sequence[str]) -> None:
-    on_disk = writer.read_folder(project.output)
-    files = render_folder(project, names)
-    orphans = dict.fromkeys(_orphans(project, on_disk), "orphaned")
-    problems = writer.outdated(on_disk, files) | orphans
+    folder = writer.read_folder(project.output)
+    changes = plan_changes(project, names, folder)
+    problems = [
+        *folder.outdated(changes.files).items(),
+        *((file, "unused") for file in changes.unused + folder.leftovers),
+        *((file, "orphaned") for file in changes.orphans),
+    ]
     if problems:
-        lines = [
-            f"  {state}: {project.output / name}" for name, state in problems.items()
-        ]
-        fix = "ropegen build --prune" if orphans else "ropegen build"
-        raise VerificationError("\n".join([f"out of date; run `{fix}`", *lines]))
-    click.echo(f"{project.output}: up to date")
+        fix = "run `ropegen build`"
+        if changes.orphans:
+            fix += ", with --prune to delete the orphans"
+        lines = [f"  {state}: {folder.path / file}" for file, state in problems]
+        raise VerificationError("\n".join([f"out of date; {fix}", *lines]))
+    click.echo(f"{folder.path}: up to date")
 
 
-def generated_variants(folder: Path) -> tuple[Mapping[str, str], list[str]]:
-    """A generated folder's files, and the names of its variants."""
-    on_disk = writer.read_folder(folder)
-    ours = (variant_of(file) for file, text in on_disk.items() if has_header(text))
-    names = sorted({name for name in ours if name})
+def verify(path: Path) -> None:
+    folder = writer.read_folder(path)
+    names = sorted(
+        {v for f, v in folder.variant_files.items() if not folder.copies_that_use(f)}
+    )
     if not names:
         raise InputError(
-            f"{folder}: no generated variants; check the path, or run `ropegen build`"
+            f"{path}: no generated variants; check the path, or run `ropegen build`"
         )
-    if not has_header(on_disk.get(writer.PACKAGE_FILE, "")):
-        on_disk[writer.PACKAGE_FILE] = ""  # The user's own code is not ours to run.
-    return on_disk, names
-
-
-def verify(folder: Path) -> None:
-    files, names = generated_variants(folder)
+    files = {PACKAGE_FILE: ""} | {
+        file: text
+        for file, text in folder.files.items()
+        if not folder.is_users_package_file(file)  # It is not ours to run.
+    }
     from ropegen.verify.variant import verify_variant
 
+    for copy in folder.copies:
+        click.echo(f"{path / copy}: your own copy; not verified")
     failures = []
     for name in names:
         try:
@@ -100,11 +118,26 @@ def _announce(name: str, report: "Report") -> None:
 
 
 def list_variants(project: Project) -> None:
-    on_disk = writer.read_folder(project.output)
-    width = max(map(len, project.variants))
-    for name, spec in project.variants.items():
-        files = render_folder(project, [name])
-        state = "stale" if writer.outdated(on_disk, files) else "up to date"
-        state = state if f"{name}.py" in on_disk else "missing"
+    folder = writer.read_folder(project.output)
+    changes = plan_changes(project, list(project.variants), folder)
+    # None stands for the shared code, without which no variant is up to date.
+    stale = {variant_of(file) for file in folder.outdated(changes.files)}
+    stale |= {name for file in changes.unused if (name := variant_of(file))}
+    present = folder.variants
+    names = list(dict.fromkeys([*project.variants, *present]))
+    width = max(map(len, names))
+    for name in names:
+        if name in changes.unreadable:
+            click.echo(f"{name:{width}}  {changes.unreadable[name]} (orphaned)")
+            continue
+        is_configured = name in project.variants
+        spec = (project if is_configured else folder.stored_project(name)).variants[
+            name
+        ]
+        is_stale = name in changes.built and stale & {name, None}
+        state = (
+            "missing" if name not in present else "stale" if is_stale else "up to date"
+        )
         size = f"{plan_table(spec).stored_bytes / 1024:.1f} KiB table"
-        click.echo(f"{name:{width}}  {size:>16}  {state:10}  {spec.describe()}")
+        line = f"{name:{width}}  {size:>16}  {state:10}  {spec.describe()}"
+        click.echo(line if is_configured else f"{line} (orphaned)")

@@ -1,4 +1,4 @@
-"""The only writer of generated folders. It touches no file that lacks our header."""
+"""The only writer of generated folders. It touches no file that is not ours."""
 
 import contextlib
 import fcntl
@@ -6,17 +6,17 @@ import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ropegen.config.files import stage
-from ropegen.emit.header import has_header
-from ropegen.emit.plan import KERNEL_SUFFIXES
+from ropegen.emit.folder import Folder
+from ropegen.emit.header import has_header, is_ours
+from ropegen.emit.plan import KERNEL_SUFFIXES, variant_of
 from ropegen.errors import InputError
 
 SUFFIXES = {".py", *KERNEL_SUFFIXES.values()}
-# A folder that is a package already keeps its own.
-PACKAGE_FILE = "__init__.py"
+SCRATCH_PREFIX = ".ropegen-"
 
 
 @contextlib.contextmanager
@@ -30,75 +30,72 @@ def _reporting(folder: Path, action: str) -> Iterator[None]:
         ) from None
 
 
-def read_folder(folder: Path) -> dict[str, str]:
-    """Every source file in the folder, by name, with line ends and any BOM undone."""
-    with _reporting(folder, "read"):
-        paths = sorted(folder.iterdir()) if folder.exists() else []
-        return {
-            path.name: path.read_text("utf-8-sig", "replace") if path.is_file() else ""
-            for path in paths
-            if path.suffix in SUFFIXES
-        }
+def read_folder(path: Path) -> Folder:
+    """The folder as it is between two builds."""
+    with _reporting(path, "read"):
+        if not path.exists():
+            return Folder(path, {}, [])
+        with locked(path):
+            return _read(path)
 
 
-def outdated(on_disk: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:
-    """The wanted files that need writing, each as "missing" or "stale"."""
-    return {
-        name: "stale" if name in on_disk else "missing"
-        for name, text in wanted.items()
-        if on_disk.get(name) != text and not _is_users_package_file(name, on_disk)
+def _read(folder: Path) -> Folder:
+    paths = sorted(folder.iterdir())
+    files = {
+        path.name: path.read_text("utf-8-sig", "replace") if path.is_file() else ""
+        for path in paths
+        if path.suffix in SUFFIXES
     }
+    leftovers = [
+        path.name
+        for path in paths
+        if path.match(f"{SCRATCH_PREFIX}????????")
+        and path.is_dir()
+        and set(os.listdir(path)) <= {"new", "old"}
+    ]
+    return Folder(folder, files, leftovers)
 
 
-def _is_users_package_file(name: str, on_disk: Mapping[str, str]) -> bool:
-    return name == PACKAGE_FILE and name in on_disk and not has_header(on_disk[name])
-
-
-def orphans(on_disk: Mapping[str, str], kept: Iterable[str]) -> list[str]:
-    """Our files that the configuration no longer gives."""
-    return sorted(
-        name for name in on_disk.keys() - set(kept) if has_header(on_disk[name])
-    )
-
-
-def refuse_conflicts(
-    folder: Path,
-    on_disk: Mapping[str, str],
-    wanted: Mapping[str, str],
-    doomed: list[str],
-) -> None:
+def refuse_conflicts(folder: Folder, wanted: dict[str, str], doomed: list[str]) -> None:
     """Raise if a wanted file would land on one that we must not replace."""
-    changing = {name.lower(): name for name in outdated(on_disk, wanted)}
-    for existing, text in on_disk.items():
+    changing = {name.lower(): name for name in folder.outdated(wanted)}
+    for existing, text in folder.files.items():
         name = changing.get(existing.lower())
-        if name and not has_header(text):
+        if name and not is_ours(existing, text):
+            why = "is a renamed copy" if has_header(text) else "has no ropegen header"
             raise InputError(
-                f"{folder / existing} has no ropegen header, so it will not be overwritten; "
+                f"{folder.path / existing} {why}, so it will not be overwritten; "
                 "move it, or rename the variant, or choose another output folder"
             )
         if name and name != existing and existing not in doomed:
             raise InputError(
-                f"{folder / existing} and {name} differ only in case, so they are one "
+                f"{folder.path / existing} and {name} differ only in case, so they are one "
                 "file on a Mac; pass --prune to delete the old one, or rename the variant"
             )
 
 
-def write(folder: Path, wanted: Mapping[str, str], doomed: list[str]) -> None:
-    """Write what has changed and delete `doomed`: all of that, or else none of it."""
-    with _reporting(folder, "write"):
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
-            # Read again: another build may have finished since this one looked.
-            on_disk = read_folder(folder)
-            refuse_conflicts(folder, on_disk, wanted, doomed)
-            changed = {name: wanted[name] for name in outdated(on_disk, wanted)}
-            doomed = [name for name in doomed if has_header(on_disk.get(name, ""))]
-            if changed or doomed:
-                _replace(folder, changed, doomed)
+def write(folder: Folder, wanted: dict[str, str], doomed: list[str]) -> bool:
+    """Write what has changed and delete `doomed`: all of that, or else none of it.
+
+    False, with nothing done, if the folder has changed since it was read.
+    """
+    with _reporting(folder.path, "write"):
+        folder.path.mkdir(parents=True, exist_ok=True)
+        with locked(folder.path):
+            now = _read(folder.path)
+            if now.files != folder.files:
+                return False
+            for name in now.leftovers:
+                shutil.rmtree(folder.path / name)
+            # Shared code goes last, so the next build redoes whatever a killed one left.
+            names = sorted(folder.outdated(wanted), key=lambda n: not variant_of(n))
+            if names or doomed:
+                _replace(folder.path, {name: wanted[name] for name in names}, doomed)
+    return True
 
 
 def _replace(folder: Path, changed: Mapping[str, str], doomed: list[str]) -> None:
-    with tempfile.TemporaryDirectory(prefix=".ropegen-", dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
         new.mkdir()
         old.mkdir()
