@@ -3,11 +3,16 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
-from ropegen.frozen import FrozenFrequencies
+from ropegen.emit.paths import shared_module
+
+if TYPE_CHECKING:
+    from templates.shared._modules import FrozenFrequencies
+else:
+    FrozenFrequencies = shared_module("_modules").FrozenFrequencies
 
 
 def rotate_half(x: mx.array) -> mx.array:

@@ -3,7 +3,7 @@ import contextlib
 import mlx.core as mx
 import pytest
 from click.testing import CliRunner
-from support import SPECS, render
+from support import SPECS, render, running
 
 from ropegen.cli import main
 from ropegen.emit.loader import scratch_package
@@ -20,9 +20,10 @@ def variants():
         yield stack.enter_context(scratch_package(render(SPECS)))
 
 
-@pytest.fixture(params=["mlx", "metal", "cuda"])
+@pytest.fixture(params=["mlx", "cpu", "metal", "cuda"])
 def backend(request):
-    return request.param
+    with running(request.param):
+        yield request.param
 
 
 @pytest.fixture

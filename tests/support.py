@@ -1,5 +1,6 @@
 """Specs and helpers that the tests share."""
 
+import contextlib
 from pathlib import Path
 
 import mlx.core as mx
@@ -8,8 +9,9 @@ import numpy as np
 from ropegen.config.project import Project
 from ropegen.config.spec import Spec
 from ropegen.emit.render import render_folder
-from ropegen.verify.cases import Case
+from ropegen.verify.case import Case
 from ropegen.verify.compare import References
+from ropegen.verify.host.emulator import uncompiled
 
 ROOT = Path(__file__).parent.parent
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
@@ -48,7 +50,18 @@ SHAPES = {
 }
 
 
-def render(specs, backends=("metal", "cuda")):
+def is_emulated(backend):
+    return backend in ("metal", "cuda") and not getattr(mx, backend).is_available()
+
+
+def running(backend):
+    """The context that a backend's calls need on this machine."""
+    if backend == "cpu":
+        return mx.stream(mx.cpu)
+    return uncompiled() if is_emulated(backend) else contextlib.nullcontext()
+
+
+def render(specs, backends=("metal", "cuda", "cpu")):
     """The text of a generated folder with these variants."""
     variants = {name: Spec.model_validate(keys) for name, keys in specs.items()}
     return render_folder(Project("a test", Path(), backends, variants), specs)

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from ropegen.bench.matrix import Cell
-from ropegen.verify.cases import EPS
+from ropegen.verify.case import EPS
 from ropegen.verify.compare import generic_module
 from ropegen.verify.oracle import Oracle
 

@@ -23,7 +23,7 @@ from ropegen.bench.contenders import (
 from ropegen.bench.matrix import Cell, Workload
 from ropegen.config.spec import Spec
 from ropegen.errors import VerificationError
-from ropegen.verify.cases import DTYPES, Case
+from ropegen.verify.case import DTYPES, Case
 from ropegen.verify.compare import Mismatch, References, generic_module
 from ropegen.verify.oracle import Oracle
 

@@ -15,14 +15,14 @@ from ropegen.errors import InputError
 
 PYPROJECT = "pyproject.toml"
 
-Backend = Literal["metal", "cuda"]
+Backend = Literal["mlx", "metal", "cuda", "cpu"]
 
 
 class Settings(Table):
     """The `[tool.ropegen]` table."""
 
     output: Annotated[StrictStr, Field(min_length=1)] = "generated"
-    backends: tuple[Backend, ...] = ("metal",)
+    backends: tuple[Backend, ...] = ("metal", "cpu")
     variants: dict[str, Spec] = Field(default_factory=dict)
 
     @field_validator("output")
@@ -103,7 +103,8 @@ def load(path: Path | None) -> Project:
 def _project(
     source: str, root: Path, settings: Settings, from_flags: bool = False
 ) -> Project:
-    backends = tuple(dict.fromkeys(settings.backends))
+    # Every variant has the plain form, named or not.
+    backends = tuple(b for b in dict.fromkeys(settings.backends) if b != "mlx")
     return Project(
         source, root / settings.output, backends, settings.variants, from_flags
     )

@@ -21,6 +21,8 @@ MAX_VARIANTS = 256
 DEFAULT_BASE = 10000.0
 # From here on, float32 cannot hold every whole number.
 POSITION_LIMIT = 2**24
+# Past this many radians, float64 can no longer vouch for the accuracy bound.
+MAX_ANGLE = 2**28
 
 Width = Annotated[Whole, Field(ge=2, le=1024, multiple_of=2)]
 Section = Annotated[Whole, Field(ge=0)]

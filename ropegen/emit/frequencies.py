@@ -135,10 +135,15 @@ def _proportional(scaling: Proportional, spec: Spec) -> Frequencies:
     return Frequencies(inv_freq + [mp.zero] * (spec.pairs - turning))
 
 
+def axis_sections(spec: Spec) -> Sequence[int]:
+    """How many pairs each position axis turns."""
+    widths = spec.axes_dims or [spec.rotary_dim]
+    return spec.sections or [columns // 2 for columns in widths]
+
+
 def pair_axes(spec: Spec) -> list[int]:
     """The position axis that turns each pair."""
-    widths = spec.axes_dims or [spec.rotary_dim]
-    sections = spec.sections or [columns // 2 for columns in widths]
+    sections = axis_sections(spec)
     if not spec.sections_interleaved:
         return [axis for axis, size in enumerate(sections) for _ in range(size)]
     # The axes take turns, and axis 0 also takes the turns of any that has run out.

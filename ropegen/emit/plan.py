@@ -5,48 +5,47 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ropegen.config.spec import Spec
+from ropegen.config.spec import POSITION_LIMIT, Spec
+from ropegen.emit.frequencies import frequencies
 
-MAX_TABLE_BYTES = 400_000
-# Each further digit adds a multiplication, and its rounding error, to every lookup.
-MAX_DIGITS = 4
+MAX_TABLE_BYTES = 460_000
+POSITION_BITS = (POSITION_LIMIT - 1).bit_length()
+MAX_FRACTION_DIGIT_BITS = 6
 SIMD_WIDTH = 32
 
 KERNEL_SUFFIXES = {"metal": ".metal", "cuda": ".cu"}
 
 
 @dataclass(frozen=True)
+class Digit:
+    """Some bits of a position, with a table row for each of their values."""
+
+    bits: int
+    # The distance between positions that differ by one in this digit.
+    step: float
+    first_row: int
+
+    @property
+    def rows(self) -> int:
+        return 1 << self.bits
+
+
+@dataclass(frozen=True)
 class TablePlan:
-    """How positions split into digits. See `templates/support/_table.py`."""
+    """The rows of `digits`, a row of NaN, those of `fraction_digits`, the frequencies."""
 
     pairs: int
-    digits: int
-    digit_bits: int
-    # The top digit runs from -top_limit to top_limit; only 0 and up are stored.
-    top_limit: int
+    digits: tuple[Digit, ...]
+    # Only for high frequencies, to keep what is left of a fraction within a radian.
+    fraction_digits: tuple[Digit, ...]
 
     @property
-    def steps(self) -> list[int]:
-        """How many positions one unit of each digit stands for."""
-        return [1 << (digit * self.digit_bits) for digit in range(self.digits)]
-
-    @property
-    def rows(self) -> list[int]:
-        """How many rows are stored for each digit."""
-        return [1 << self.digit_bits] * (self.digits - 1) + [self.top_limit + 1]
+    def frequency_row(self) -> int:
+        return sum(digit.rows for digit in self.digits + self.fraction_digits) + 1
 
     @property
     def stored_bytes(self) -> int:
-        return sum(self.rows) * self.pairs * 8
-
-    @property
-    def top_zero_row(self) -> int:
-        """The row for a top digit of 0, once the negative rows have been added."""
-        return sum(self.rows[:-1]) + self.top_limit
-
-    @property
-    def nan_row(self) -> int:
-        return self.top_zero_row + self.top_limit + 1
+        return (self.frequency_row + 1) * self.pairs * 8
 
 
 @dataclass(frozen=True)
@@ -57,19 +56,37 @@ class KernelPlan:
     units: int
     lanes: int
     units_per_lane: int
-    heads_per_thread: int
 
 
 def plan_table(spec: Spec) -> TablePlan:
-    """The fewest digits whose table stays small."""
-    last = spec.max_len - 1
-    for digits in range(1, MAX_DIGITS + 1):
-        digit_bits = math.ceil(last.bit_length() / digits)
-        top_limit = math.ceil(last / 2 ** (digit_bits * (digits - 1)))
-        plan = TablePlan(spec.pairs, digits, digit_bits, top_limit)
-        if plan.stored_bytes <= MAX_TABLE_BYTES:
-            break
-    return plan
+    """The fewest digits within max_len, and then in all, whose table stays small.
+
+    Each digit adds a multiplication, and its rounding error, to a look-up. Kernels skip
+    those that lie past max_len.
+    """
+    near = min(max((spec.max_len - 1).bit_length(), 16), POSITION_BITS - 1)
+    choices = [[*_share(near, 2), POSITION_BITS - near], _share(POSITION_BITS, 3)]
+    small = (
+        b for b in choices if sum(2**n for n in b) * spec.pairs * 8 <= MAX_TABLE_BYTES
+    )
+    digits, row, step = [], 0, 1
+    for bits in next(small, _share(POSITION_BITS, 4)):
+        digits.append(Digit(bits, step, row))
+        row, step = row + 2**bits, step * 2**bits
+
+    highest = max(map(abs, frequencies(spec).inv_freq))
+    needed = (max(math.ceil(highest), 1) - 1).bit_length()
+    fraction_digits, row, part = [], row + 1, 1.0
+    for bits in _share(needed, math.ceil(needed / MAX_FRACTION_DIGIT_BITS)):
+        part /= 2**bits
+        fraction_digits.append(Digit(bits, part, row))
+        row += 2**bits
+    return TablePlan(spec.pairs, tuple(digits), tuple(fraction_digits))
+
+
+def _share(bits: int, digits: int) -> list[int]:
+    """As evenly as can be, the larger shares first."""
+    return [(bits + digits - 1 - index) // digits for index in range(digits)]
 
 
 def plan_kernel(spec: Spec) -> KernelPlan:
@@ -78,23 +95,31 @@ def plan_kernel(spec: Spec) -> KernelPlan:
     units = spec.head_dim // (2 * width)
     # A power of two, so that a head's lanes can add up their squares by shuffling.
     lanes = min(SIMD_WIDTH, 1 << (units - 1).bit_length())
-    units_per_lane = math.ceil(units / lanes)
-    # A thread holds all its input in registers, about four units of it.
-    return KernelPlan(width, units, lanes, units_per_lane, max(1, 4 // units_per_lane))
+    return KernelPlan(width, units, lanes, math.ceil(units / lanes))
 
 
 def table_module(name: str) -> str:
-    """The module that holds a variant's table. No support module ends like this."""
+    """The module that holds a variant's table. No shared module ends like this."""
     return f"_{name}_data"
 
 
-def file_names(name: str, backends: Sequence[str]) -> list[str]:
-    """A variant's own files."""
-    kernels = (name + KERNEL_SUFFIXES[backend] for backend in backends)
-    return [f"{name}.py", f"{table_module(name)}.py", *kernels]
+def kernel_files(name: str, backends: Sequence[str]) -> dict[str, str]:
+    """A variant's kernel sources, by backend."""
+    return {b: name + KERNEL_SUFFIXES[b] for b in backends if b in KERNEL_SUFFIXES}
+
+
+def shared_modules(backends: Sequence[str]) -> list[str]:
+    """The shared modules that a variant with these backends imports."""
+    modules = {"_rotation", "_modules"}
+    if "cpu" in backends:
+        parts = ("layouts", "loops", "norm", "rows")
+        modules |= {"_backend", "_cpu", *(f"_cpu_{part}" for part in parts)}
+    if KERNEL_SUFFIXES.keys() & backends:
+        modules |= {"_backend", "_kernel"}
+    return sorted(modules)
 
 
 def variant_of(file: str) -> str | None:
-    """The variant that a generated file belongs to; None for a support module."""
+    """The variant that a generated file belongs to; None for a shared module."""
     match = re.fullmatch(r"([A-Za-z]\w*)\.\w+|_(\w+)_data\.py", file)
     return match and (match[1] or match[2])

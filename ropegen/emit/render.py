@@ -1,32 +1,31 @@
 """Turns specs into the text of a generated folder. It writes no file."""
 
 import functools
+import hashlib
+import re
 import textwrap
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import black
 import jinja2
 
 from ropegen.config.project import Project
+from ropegen.config.scalings import Linear
 from ropegen.config.schema import spell
-from ropegen.emit.frequencies import frequencies, pair_axes
-from ropegen.emit.header import MARK
-from ropegen.emit.plan import KERNEL_SUFFIXES, plan_kernel, plan_table, table_module
+from ropegen.config.spec import MAX_ANGLE
+from ropegen.emit.frequencies import axis_sections, frequencies, pair_axes
+from ropegen.emit.header import MARK, title
+from ropegen.emit.paths import TEMPLATES
+from ropegen.emit.plan import (
+    kernel_files,
+    plan_kernel,
+    plan_table,
+    shared_modules,
+    table_module,
+)
 from ropegen.emit.tables import encode_table
 from ropegen.errors import InputError
-
-PACKAGE = Path(__file__).parent.parent
-# A wheel has the templates inside the package; a checkout has them beside it.
-TEMPLATES = next(
-    path
-    for path in (PACKAGE / "templates", PACKAGE.parent / "templates")
-    if path.is_dir()
-)
-
-# Past this many radians, float64 can no longer vouch for the accuracy bound.
-MAX_ANGLE = 2**28
 
 ENVIRONMENT = jinja2.Environment(
     loader=jinja2.FileSystemLoader(TEMPLATES),
@@ -35,24 +34,16 @@ ENVIRONMENT = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-ENVIRONMENT.globals["mark"] = MARK
 
 
-@functools.cache
-def render_support() -> Mapping[str, str]:
-    """The modules that all variants share. No configuration changes them."""
-    sources = {path.name: path for path in sorted((TEMPLATES / "support").glob("*.py"))}
-    sources["_frozen.py"] = PACKAGE / "frozen.py"
-    template = ENVIRONMENT.get_template("support.py.jinja")
-    return {
-        name: template.render(source=path.read_text(encoding="utf-8"))
-        for name, path in sources.items()
-    }
+# Where a template leaves room for its stamp.
+_BLANK_STAMP = re.compile(r'^STAMP = ""$|^// Stamp:$', re.MULTILINE)
 
 
 def render_folder(project: Project, names: Iterable[str]) -> dict[str, str]:
-    """The named variants and the support modules, by file name."""
-    files = dict(render_support())
+    """The named variants and the shared modules that they need, by file name."""
+    modules = ["__init__", *shared_modules(project.backends)]
+    files = {f"{module}.py": _shared(module).text for module in modules}
     for name in names:
         files |= render_variant(project, name)
     return files
@@ -61,34 +52,72 @@ def render_folder(project: Project, names: Iterable[str]) -> dict[str, str]:
 def render_variant(project: Project, name: str) -> dict[str, str]:
     """One variant's own files, by file name."""
     spec = project.variants[name]
-    exact, table = frequencies(spec), plan_table(spec)
+    exact = frequencies(spec)
     if (highest := max(map(abs, exact.inv_freq))) * spec.max_len > MAX_ANGLE:
         raise InputError(
             f"{project.source}: {name}: a frequency of {float(highest):g} turns more than "
             f"{MAX_ANGLE} radians within max_len; lower inv_freq or max_len, or raise "
             "the scaling's factor"
         )
-    kernel_files = {b: name + KERNEL_SUFFIXES[b] for b in project.backends}
+    table, sources = plan_table(spec), kernel_files(name, project.backends)
     context: dict[str, Any] = {
         "name": name,
         "spec": spec,
+        "backends": list(project.backends),
         "table": table,
         "kernel": plan_kernel(spec),
-        "kernel_files": kernel_files,
-        "table_module": table_module(name),
+        "kernel_files": sources,
+        "data": table_module(name),
         "attention_factor": float(exact.attention_factor),
         "inv_freq": [float(f) for f in exact.inv_freq],
+        # As `nn.RoPE` would be given them.
+        "base": spec.base if spec.inv_freq is None else None,
+        "scale": 1 / spec.scaling.factor if isinstance(spec.scaling, Linear) else 1.0,
+        "sections": axis_sections(spec),
         "pair_axes": pair_axes(spec),
         "header": _header(project, name, exact.choice),
     }
-    data = _python("table.py.jinja", context, encoded=encode_table(exact, table))
-    files = {
-        f"{name}.py": _python("variant.py.jinja", context),
-        f"{table_module(name)}.py": data,
+    data = _stamp(
+        _python("table.py.jinja", context, encoded=encode_table(exact, table))
+    )
+    kernels = {
+        backend: _stamp(ENVIRONMENT.get_template(f"{backend}.jinja").render(context))
+        for backend in sources
     }
-    for backend, file in kernel_files.items():
-        files[file] = ENVIRONMENT.get_template(f"{backend}.jinja").render(context)
-    return files
+    stamps = {m: _shared(m).stamp for m in shared_modules(project.backends)}
+    module = _python(
+        "variant.py.jinja",
+        context,
+        stamps=dict(sorted({**stamps, table_module(name): data.stamp}.items())),
+        kernel_stamps={backend: kernel.stamp for backend, kernel in kernels.items()},
+    )
+    files = {f"{name}.py": module, f"{table_module(name)}.py": data.text}
+    return files | {
+        sources[backend]: kernel.text for backend, kernel in kernels.items()
+    }
+
+
+class _Stamped(NamedTuple):
+    text: str
+    stamp: str
+
+
+def _stamp(text: str) -> _Stamped:
+    """A variant names the stamps that it was built with, and refuses any others."""
+    stamp = hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    def fill(blank: re.Match[str]) -> str:
+        return f'STAMP = "{stamp}"' if "=" in blank[0] else f"// Stamp: {stamp}"
+
+    return _Stamped(_BLANK_STAMP.sub(fill, text, count=1), stamp)
+
+
+@functools.cache
+def _shared(module: str) -> _Stamped:
+    """No configuration changes these, and their sources are formatted already."""
+    source = (TEMPLATES / "shared" / f"{module}.py").read_text(encoding="utf-8")
+    note = "Shared by the variants in this folder. Rebuild: ropegen build"
+    return _stamp(f"# {MARK}\n# {note}\n{source}")
 
 
 def _python(template: str, context: dict[str, Any], **more: Any) -> str:
@@ -102,13 +131,13 @@ def _header(project: Project, name: str, choice: str) -> list[str]:
     command = f"ropegen build {name}"
     if project.from_flags:
         flags = (f"{spell(key)} {value}" for key, value in spec.to_table().items())
-        kernels = (f"--backend {backend}" for backend in project.backends or ["none"])
+        kernels = (f"--backend {backend}" for backend in project.backends or ["mlx"])
         command = " ".join(
             ["ropegen build", *flags, *kernels, f"--name {name} --out DIR"]
         )
     paragraphs = [
         MARK,
-        f"{name}: {spec.describe(in_full=True)}",
+        f"{title(name)}: {spec.describe(in_full=True)}",
         choice,
         f"Rebuild: {command}",
     ]

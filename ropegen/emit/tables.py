@@ -1,6 +1,7 @@
 """Computes a variant's table. Integer arithmetic gives the same bytes on any machine."""
 
 import base64
+import math
 import struct
 from collections.abc import Iterator
 
@@ -13,15 +14,22 @@ LINE = 1024
 
 
 def encode_table(frequencies: Frequencies, plan: TablePlan) -> str:
-    """Base64 lines of little-endian float32 (cos, sin), by digit, row and pair."""
+    """Base64 lines of little-endian float32 (cos, sin), by row and pair."""
     values: list[float] = []
-    for step, rows in zip(plan.steps, plan.rows, strict=True):
-        # Every lookup multiplies in exactly one row of the lowest digit.
-        magnitude = frequencies.attention_factor if step == 1 else 1
-        columns = [_turns(f * step, magnitude, rows) for f in frequencies.inv_freq]
+    for digit in plan.digits + plan.fraction_digits:
+        # Every look-up multiplies in exactly one row of the lowest whole digit.
+        magnitude = frequencies.attention_factor if digit.step == 1 else 1
+        columns = [
+            _turns(f * digit.step, magnitude, digit.rows) for f in frequencies.inv_freq
+        ]
         for row in zip(*columns, strict=True):
             for turn in row:
                 values += turn
+        if digit == plan.digits[-1]:
+            values += [math.nan] * (2 * plan.pairs)
+    finest = min(digit.step for digit in plan.digits + plan.fraction_digits)
+    for f in frequencies.inv_freq:
+        values += [float(f * finest), 0.0]
     text = base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
     return "".join(f"{text[at : at + LINE]}\n" for at in range(0, len(text), LINE))
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ropegen.config.spec import Spec
-from ropegen.verify.compare import to_numpy
+from ropegen.verify.case import to_numpy
 from ropegen.verify.oracle import Oracle
 
 # A module's float32 angles are out by a share of their size. Judging each pair by its

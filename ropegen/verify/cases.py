@@ -1,152 +1,329 @@
 """The calls that every variant must get right."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from ropegen.config.spec import Spec
 from ropegen.emit.plan import plan_table
-from ropegen.verify.oracle import Ints
-
-EPS = 1e-3  # Large enough that leaving it out shows.
-DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
-
-Entry = Literal[
-    "rope", "inverse", "gradient", "rope_qk", "norm_rope_qk", "RoPE", "RotaryEmbedding"
-]
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    entry: Entry
-    inputs: tuple[mx.array, ...]
-    offset: int | mx.array = 0
-    positions: mx.array | None = None
-    weights: tuple[mx.array, ...] = ()
-
-    def token_positions(self, seq: int) -> Ints:
-        """Each token's position, as `(axes, batch, seq)`."""
-        if self.positions is not None:
-            return np.array(self.positions, np.int64, ndmin=3)
-        return np.array(self.offset, np.int64).reshape(1, -1, 1) + np.arange(seq)
-
-    def run(self, variant: Any, backend: str) -> tuple[mx.array, ...]:
-        where = {"offset": self.offset, "positions": self.positions, "backend": backend}
-        outputs: Any
-        match self.entry:
-            case "rope" | "rope_qk":
-                outputs = getattr(variant, self.entry)(*self.inputs, **where)
-            case "inverse":
-                outputs = variant.rope(*self.inputs, inverse=True, **where)
-            case "gradient":
-                seeds = list(self.inputs)
-                _, outputs = mx.vjp(
-                    lambda *x: variant.rope_qk(*x, **where), seeds, seeds
-                )
-            case "norm_rope_qk":
-                outputs = variant.norm_rope_qk(
-                    *self.inputs, *self.weights, EPS, **where
-                )
-            case "RoPE" | "RotaryEmbedding":
-                outputs = getattr(variant, self.entry)()(*self.inputs, **where)
-        return (outputs,) if isinstance(outputs, mx.array) else tuple(outputs)
+from ropegen.verify.case import DTYPES, Case
 
 
 def cases(spec: Spec) -> list[Case]:
-    """Seeded, so that a failure can be repeated. The first case is the plainest."""
-    random = np.random.default_rng(0)
-
-    def draw(*shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:
-        return mx.array(random.standard_normal(shape, np.float32)).astype(dtype)
-
-    return [*_position_cases(spec, draw), *_layout_cases(spec, draw)]
-
-
-def _position_cases(spec: Spec, draw: Callable[..., mx.array]) -> Iterator[Case]:
-    dim, last, plan = spec.head_dim, spec.max_len - 1, plan_table(spec)
-    seq = min(3, spec.max_len)
-    q, k = draw(2, 5, seq, dim), draw(2, 2, seq, dim)
-    yield Case("up to the last position", "rope_qk", (q, k), last - seq + 1)
-    yield Case("from the lowest position", "RoPE", (q,), -last)
-    yield Case("q and k of different lengths", "RotaryEmbedding", (q, k[:, :, :1]))
-    yield Case("a 0-d offset", "rope_qk", (q, k), mx.array(last // 2))
-    yield Case("an offset for each row", "rope_qk", (q, k), mx.array([last // 3, -2]))
-    yield Case(
-        "offsets that run past the limit", "rope", (q,), mx.array([last, -last - 1])
-    )
-    yield Case(
-        "one token at each row's offset", "rope", (q[:, :, :1],), mx.array([last, 0])
-    )
-    yield Case("inverse", "inverse", (q,), last - seq + 1)
-    yield Case("gradient", "gradient", (q, k), mx.array([1, last // 2]))
-
-    wrapping = np.array([[2**32, -(2**32) + 1, 0], [2**31, last, -last]])[:, :seq]
-    yield Case("64-bit positions", "rope", (q,), positions=mx.array(wrapping, mx.int64))
-    if spec.sections:
-        shape = (len(spec.sections), 2, seq)
-        by_axis = mx.array(np.random.default_rng(1).integers(-last, last + 1, shape))
-        yield Case("a position for each axis", "rope_qk", (q, k), positions=by_axis)
-
-    # Rows past the last position serve only negative ones, which count up from them.
-    reach = np.concatenate(
-        [
-            step * np.arange(rows)
-            for step, rows in zip(plan.steps, plan.rows, strict=True)
-        ]
-    )
-    edges = np.array(plan.steps)[:, None] * [1, -1] + np.arange(-1, 2)[:, None, None]
-    every = np.concatenate([np.minimum(reach, last), edges.ravel(), [last, -last]])
-    lowest = -last + np.concatenate([step * np.arange(2) for step in plan.steps])
-    positions = mx.array(np.concatenate([every, lowest]).astype(np.int32))
-    yield Case(
-        "every table row", "rope", (draw(len(positions), dim),), positions=positions
-    )
-
-
-def _layout_cases(spec: Spec, draw: Callable[..., mx.array]) -> Iterator[Case]:
-    dim, last = spec.head_dim, spec.max_len - 1
-    seq = min(3, spec.max_len)
-    offset = last - seq + 1
-    for label, dtype in DTYPES.items():
-        # As models pass them: slices of one projection, transposed.
-        packed = draw(2, seq, 8, dim, dtype=dtype).swapaxes(1, 2)
-        qk = (packed[:, :5], packed[:, 5:7])
-        weights = (draw(dim, dtype=dtype), draw(2 * dim, dtype=dtype)[::2])
-        shifted = draw(2, 2, seq, dim + 1, dtype=dtype)[..., 1:]
-        gapped = draw(2, 1, seq, 2 * dim, dtype=dtype)[:, :, ::-1, ::2]
-        one_token = (draw(2, 4, 1, dim, dtype=dtype), draw(8, 1, dim, dtype=dtype))
-        yield Case(f"{label}, packed and transposed", "rope_qk", qk, offset)
-        yield Case(
-            f"{label}, misaligned and reversed", "rope_qk", (shifted, gapped), offset
-        )
-        yield Case(f"{label}, one token in a batch", "rope_qk", one_token, last)
-        yield Case(
-            f"{label}, with the norm", "norm_rope_qk", qk, offset, weights=weights
-        )
-
-    five_axes = draw(2, 3, 2, seq, dim).swapaxes(1, 2)
-    repeated = mx.broadcast_to(draw(2, 1, seq, dim), (2, 3, seq, dim))
-    offsets = mx.array([0, offset])
-    yield Case("rank 5, and broadcast heads", "rope_qk", (five_axes, repeated), offsets)
+    """Seeded, so that a failure can be repeated."""
+    maker = _Cases(spec)
+    return [
+        *maker.decoding(),
+        *maker.offsets(),
+        *maker.positions(),
+        *maker.table_rows(),
+        *maker.given_tables(),
+        *maker.layouts(),
+        *maker.norms(),
+    ]
 
 
 def large_cases(spec: Spec) -> list[Case]:
-    """Cases big enough for the forms that the portable path keeps for large inputs."""
-    dim, seq = spec.head_dim, min(16, spec.max_len)
-    heads = 2**18 // (seq * dim) + 1
-    values = np.random.default_rng(2).standard_normal((1, seq, heads, dim), np.float32)
-    x = mx.array(values).astype(mx.float16).swapaxes(1, 2)
-    qk, weights = (x, x[:, : heads // 8 + 1]), (x[0, 0, 0], x[0, 1, 0])
-    offset = spec.max_len - seq
-    return [
-        Case(
-            "large inputs, with the norm", "norm_rope_qk", qk, offset, weights=weights
-        ),
-        Case(
-            "a large gradient", "gradient", (x[:, : heads // 2 + 1], x[:, :1]), offset
-        ),
-    ]
+    """Cases big enough for the forms that the `cpu` backend keeps for large inputs."""
+    return list(_Cases(spec).large())
+
+
+class _Cases:
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._random = spec, np.random.default_rng(0)
+        self._last = spec.position_limit - 1
+        self._seq = min(3, spec.position_limit)
+        # The highest offset for inputs of that length.
+        self._top = spec.position_limit - self._seq
+
+    def draw(self, *shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:
+        return mx.array(self._random.standard_normal(shape, np.float32)).astype(dtype)
+
+    def heads(self, *shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:
+        return self.draw(*shape, self._spec.head_dim, dtype=dtype)
+
+    def qk(self, batch: int, seq: int) -> tuple[mx.array, mx.array]:
+        return self.heads(batch, 5, seq), self.heads(batch, 3, seq)
+
+    def weights(self, dtype: mx.Dtype = mx.float32) -> tuple[mx.array, mx.array]:
+        """Strided, each in its own way."""
+        wide = self.draw(2, 2 * self._spec.head_dim, dtype=dtype)
+        return wide[0, ::-2], wide[1, : self._spec.head_dim]
+
+    def places(self, *shape: int, dtype: Any = np.int32) -> mx.array:
+        """Valid positions of every size, with a different stride on each axis."""
+        size = [2 * count for count in reversed(shape)]
+        sizes = float(self._last + 1) ** self._random.random(size) - 1
+        values = (sizes * self._random.choice([-1, 1], size)).astype(dtype)
+        return mx.array(values)[(slice(None, None, 2),) * len(shape)].T
+
+    def decoding(self) -> Iterator[Case]:
+        """One token, which has a kernel of its own, and calls that repeat."""
+        last, qk = self._last, self.qk(3, 1)
+        offsets = mx.array([last, -1, self._spec.max_len - 1])
+        yield Case("one token at each row's offset", "rope", qk[:1], offsets)
+        yield Case("one token of q and k", "rope_qk", qk, offsets[::-1])
+        yield Case("one token, at a shared offset", "rope_qk", qk, offsets[2:])
+        yield Case(
+            "one token at each row's position",
+            "rope_qk",
+            qk,
+            positions=offsets[:, None],
+        )
+        yield Case(
+            "one token at a fraction", "rope_qk", qk, positions=offsets[:, None] / 7
+        )
+        for step in (0, 1, 127, 128, 129, 2, -1):
+            at = min(step, last) if last else 0
+            yield Case(f"decoding at offset {at}", "rope_qk", qk, at)
+        yield Case("one token of q alone", "rope", qk[:1], last)
+        yield Case("one token, turned back", "inverse", qk[:1], last)
+        yield Case(
+            "one token, after a longer k",
+            "rope_qk",
+            (qk[0], self.heads(3, 3, self._seq)),
+        )
+        yield Case(
+            "one token in batches that differ", "rope_qk", (qk[0], qk[1][:1]), last
+        )
+        yield Case("one token of rank 2", "rope", (self.heads(1),), offsets[:1])
+        ranks = (self.heads(3, 1), self.heads(3, 2, 3, 1).swapaxes(1, 2))
+        yield Case("one token of ranks 3 and 5", "rope_qk", ranks, offsets)
+        yield Case(
+            "one token before its heads",
+            "rope",
+            (self.heads(3, 1, 2),),
+            offsets,
+            seq_axis=1,
+        )
+
+    def offsets(self) -> Iterator[Case]:
+        last, top, seq = self._last, self._top, self._seq
+        q, k = qk = self.qk(2, seq)
+        yield Case("the default offset", "rope_qk", qk)
+        yield Case("up to the last position", "rope_qk", qk, top)
+        yield Case("across max_len", "rope_qk", qk, min(self._spec.max_len - 1, top))
+        for at in (0, 125, 126):
+            yield Case(f"a few tokens from {at}", "rope", (q,), min(at, top))
+        yield Case("the default offset of q alone", "rope", (q,))
+        yield Case("the module's default offset", "RoPE", (q,))
+        yield Case("from the lowest position", "RoPE", (q,), -last)
+        yield Case("q and k of different lengths", "RotaryEmbedding", (q, k[:, :, :1]))
+        yield Case("an empty q", "rope_qk", (q[:, :0], k), top)
+        yield Case("a 0-d offset", "RotaryEmbedding", qk, mx.array(last // 2))
+        yield Case("an offset for each row", "rope_qk", qk, self.places(2))
+        yield Case(
+            "offsets that pass the limit", "rope", (q,), mx.array([last, -last - 2])
+        )
+        wrapping = mx.array([2**32 + 1, -(2**32)], mx.int64)
+        yield Case("offsets that would wrap", "rope", (q,), wrapping)
+        yield Case("inverse", "inverse", (q,), top)
+        yield Case("the module's inverse", "RoPE inverse", (q,), self.places(2))
+        yield Case("gradient", "gradient", qk, mx.array([1, last // 2]))
+        yield Case("shifted by an int", "shift", (q,), -last)
+        yield Case(
+            "shifted row by row",
+            "shift",
+            (self.heads(2, seq, 2),),
+            self.places(2),
+            seq_axis=1,
+        )
+        dims = self._spec.rotary_dim
+        for width in (dims, self._spec.head_dim + 4):
+            x = self.draw(2, 2, seq, width)
+            yield Case(f"any_width, at {width}", "RoPE any_width", (x,), top)
+
+    def positions(self) -> Iterator[Case]:
+        axes, last = self._spec.axes, self._last
+        q, _ = qk = self.qk(2, 3)
+        yield Case("positions for all rows", "RoPE", (q,), positions=self.places(3))
+        yield Case(
+            "positions with a batch of 1",
+            "RotaryEmbedding",
+            qk,
+            positions=self.places(1, 3),
+        )
+        yield Case("positions for each row", "rope_qk", qk, positions=self.places(2, 3))
+        wrapping = mx.array([[2**32, -(2**32) + 1, 0], [2**31, last, -last]], mx.int64)
+        yield Case("64-bit positions", "rope", (q,), positions=wrapping)
+        odd = mx.array([[np.nan, np.inf, -np.inf], [-0.25, last + 1, 0.999]])
+        yield Case("positions that are not finite", "rope", (q,), positions=odd)
+        fractions = self.places(2, 3, dtype=np.float32)
+        yield Case("fractions", "rope_qk", qk, positions=fractions)
+        yield Case("the variant's own tables", "cos_sin", (q,), positions=fractions)
+        if axes == 1:
+            return
+        by_axis = self.places(axes, 2, 3)
+        yield Case("a position for each axis", "rope_qk", qk, positions=by_axis)
+        yield Case(
+            "each axis, with a batch of 1", "rope_qk", qk, positions=by_axis[:, :1]
+        )
+        yield Case(
+            "each axis of one token",
+            "rope_qk",
+            self.qk(2, 1),
+            positions=by_axis[..., :1],
+        )
+        yield Case("tables for each axis", "cos_sin", (q,), positions=by_axis)
+        fractions = self.places(axes, 2, 3, dtype=np.float32)
+        yield Case("fractions for each axis", "rope_qk", qk, positions=fractions)
+        one_bad = mx.where(mx.arange(3 * axes).reshape(axes, 1, 3) % 4, 0, last + 1)
+        yield Case("one axis past the limit", "rope_qk", qk, positions=one_bad)
+
+    def table_rows(self) -> Iterator[Case]:
+        plan = plan_table(self._spec)
+        for label, digits, dtype in [
+            ("row", plan.digits, np.int32),
+            ("row for a fraction", plan.fraction_digits, np.float32),
+        ]:
+            rows = [digit.step * np.arange(digit.rows) for digit in digits]
+            edges = [
+                digit.step * sign + np.arange(-1, 2)
+                for digit in digits
+                for sign in (1, -1)
+            ]
+            if digits:
+                at = mx.array(np.concatenate(rows + edges).astype(dtype))
+                yield Case(
+                    f"every table {label}", "rope", (self.heads(len(at)),), positions=at
+                )
+
+    def given_tables(self) -> Iterator[Case]:
+        pairs, qk = self._spec.pairs, self.qk(2, 3)
+        cos, sin = self.draw(2, 3, 2 * pairs)[..., ::2], self.draw(pairs, 3, 2).T
+        yield Case("the caller's tables", "rope_qk", qk, cos_sin=(cos, sin))
+        yield Case("tables for all rows", "rope_qk", qk, cos_sin=(sin[1], cos[1]))
+        yield Case("tables, turned back", "inverse", qk[:1], cos_sin=(sin[:1], cos[:1]))
+        halves = cos.astype(mx.bfloat16), sin.astype(mx.float16)
+        yield Case("tables in half precision", "rope", qk[:1], cos_sin=halves)
+        for batch in (1, 2):
+            tables = cos[:batch, :1], sin[:batch, :1]
+            yield Case(
+                f"{batch} rows of tables, one token",
+                "rope_qk",
+                self.qk(2, 1),
+                cos_sin=tables,
+            )
+
+    def layouts(self) -> Iterator[Case]:
+        dim, seq, top = self._spec.head_dim, self._seq, self._top
+        for label, dtype in DTYPES.items():
+            # As models pass them: slices of one projection, transposed.
+            packed = self.heads(2, seq, 8, dtype=dtype).swapaxes(1, 2)
+            qk = (packed[:, :5], packed[:, 5:7])
+            yield Case(f"{label}, packed and transposed", "rope_qk", qk, top)
+            shifted = self.draw(2, 2, seq, dim + 1, dtype=dtype)[..., 1:]
+            gapped = self.draw(2, 1, seq, 2 * dim, dtype=dtype)[:, :, ::-1, ::2]
+            yield Case(
+                f"{label}, misaligned and reversed", "rope_qk", (shifted, gapped), top
+            )
+            row = self.draw(2 * dim + 1, dtype=dtype)[1:].reshape(2, 1, 1, dim)
+            yield Case(f"{label}, one token", "rope_qk", (qk[0][:, :, :1], row), top)
+        mixed = self.heads(2, 2, seq), self.heads(2, 1, seq, dtype=mx.bfloat16)
+        yield Case("q and k of different dtypes", "rope_qk", mixed, top)
+        yield Case("float16 overflow", "rope", (self._extreme(2, 2, seq),), top)
+        five_axes = self.heads(2, 3, 2, seq).swapaxes(1, 2)
+        repeated = mx.broadcast_to(self.heads(2, 1, seq), (2, 3, seq, dim))
+        yield Case(
+            "rank 5, and broadcast heads",
+            "rope_qk",
+            (five_axes, repeated),
+            self.places(2),
+        )
+        for axis, shape in [(0, (3, 2)), (1, (2, 3, 4, 2)), (-3, (2, 4, 3, 2))]:
+            at = self.places(2 if axis else 1, 3)
+            yield Case(
+                f"tokens on axis {axis}",
+                "rope",
+                (self.heads(*shape),),
+                positions=at,
+                seq_axis=axis,
+            )
+        # Enough tokens for a thread to take several heads, and for a second threadgroup.
+        q, k = qk = self.qk(2, 19)
+        yield Case("runs of heads", "rope_qk", qk, self.places(2))
+        first = q.swapaxes(1, 2), self.heads(2, 19, 9)
+        yield Case(
+            "runs of heads, tokens first", "rope_qk", first, self.places(2), seq_axis=1
+        )
+        yield Case(
+            "runs of heads, with the norm",
+            "norm_rope_qk",
+            (k, q),
+            self.places(2),
+            weights=self.weights(),
+        )
+
+    def norms(self) -> Iterator[Case]:
+        seq, top = self._seq, self._top
+        for label, dtype in DTYPES.items():
+            packed = self.heads(2, seq, 8, dtype=dtype).swapaxes(1, 2)
+            qk, weights = (packed[:, :5], packed[:, 5:7]), self.weights(dtype)
+            yield Case(
+                f"{label}, with the norm", "norm_rope_qk", qk, top, weights=weights
+            )
+        qk, weights = self.qk(2, 3), self.weights()
+        tables = self.draw(2, 3, self._spec.pairs), self.draw(2, 3, self._spec.pairs)
+        forms: dict[str, dict[str, Any]] = {
+            "positions": {
+                "positions": self.places(
+                    *[self._spec.axes][: self._spec.axes > 1], 2, 3
+                )
+            },
+            "tables": {"cos_sin": tables},
+            "offsets": {"offset": self.places(2)},
+            "a weight offset": {"offset": self.places(2), "weight_offset": 1.5},
+            "another eps": {"offset": self.places(2), "eps": 0.5},
+        }
+        for label, form in forms.items():
+            yield Case(
+                f"the norm with {label}", "norm_rope_qk", qk, weights=weights, **form
+            )
+        first = qk[0].swapaxes(1, 2), qk[1].swapaxes(1, 2)
+        yield Case(
+            "the norm, tokens first",
+            "norm_rope_qk",
+            first,
+            self.places(2),
+            weights=weights,
+            seq_axis=1,
+        )
+        qk = self.qk(2, 1)
+        yield Case(
+            "the norm of one token",
+            "norm_rope_qk",
+            qk,
+            self.places(2),
+            weights=weights,
+            weight_offset=-1.0,
+        )
+        mixed = None, weights[1].astype(mx.bfloat16)
+        yield Case("no weight for q", "norm_rope_qk", qk, weights=mixed)
+        # Equal squares round the same way at each step of a sum.
+        even = tuple(mx.broadcast_to(x[..., :1], x.shape) for x in qk)
+        yield Case("the norm of even heads", "norm_rope_qk", even, weights=weights)
+
+    def large(self) -> Iterator[Case]:
+        seq = min(4, self._spec.position_limit)
+        top, columns = self._last + 1 - seq, self._spec.rotary_dim
+        few, many = (-(-size // (seq * columns)) for size in (2**14, 2**18))
+        x = self.heads(1, seq, many, dtype=mx.float16).swapaxes(1, 2)
+        qk, weights = (x, x[:, :few]), self.weights(mx.float16)
+        yield Case("large, with the norm", "norm_rope_qk", qk, top, weights=weights)
+        y = x[:, :few].astype(mx.bfloat16)
+        yield Case("a large gradient", "gradient", (y, y[:, :1]), top)
+        yield Case("large, in bfloat16", "rope", (y,), top)
+        yield Case("large float16 overflow", "rope", (self._extreme(1, few, seq),), top)
+        long = min(130, self._spec.position_limit)
+        yield Case("many tokens", "rope", (self.heads(long),), self._last + 1 - long)
+
+    def _extreme(self, *shape: int) -> mx.array:
+        """float16 heads: with an infinity, about to overflow, subnormal, and in between."""
+        x = np.array(self.heads(*shape))
+        rows = x.reshape(-1, x.shape[-1])
+        rows[::4, 0] *= np.inf
+        rows[1::4] = 65000 * np.sign(rows[1::4])
+        rows[2::4] *= 2.0**-16
+        return mx.array(x).astype(mx.float16)

@@ -1,15 +1,16 @@
 """Holds one call's outputs to the oracle and to the generic module."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
-from ropegen.config.spec import Spec
+from ropegen.config.spec import MAX_ANGLE, Spec
 from ropegen.generic import RotaryEmbedding
-from ropegen.verify.cases import EPS, Case
-from ropegen.verify.oracle import Floats, Ints, Oracle, rms_norm
+from ropegen.verify.case import Case, to_numpy
+from ropegen.verify.oracle import Floats, Oracle, rms_norm
 
 ARITHMETIC_ERROR = 1e-6
 # The norm adds a sum of squares, a square root and two products, all in float32.
@@ -22,14 +23,12 @@ ROUNDING = {
 }
 # The generic module rounds the frequency, the angle and its reduction to float32.
 DRIFT_PER_RADIAN = 4 * 2.0**-24
+# So does the oracle, to float64. That shows only past MAX_ANGLE.
+ORACLE_DRIFT_PER_RADIAN = 8 * 2.0**-53
 
 
 class Mismatch(Exception):
     """An output that breaks its bound."""
-
-
-def to_numpy(x: mx.array) -> Floats:
-    return np.array(x.astype(mx.float32), np.float64)
 
 
 def generic_module(oracle: Oracle) -> RotaryEmbedding:
@@ -46,94 +45,125 @@ def generic_module(oracle: Oracle) -> RotaryEmbedding:
 
 @dataclass(frozen=True)
 class Expectation:
-    """What the oracle makes of one input. With a norm, `x` is already normalised."""
+    """What a reference makes of one input, with its tokens on axis -2."""
 
-    x: Floats
-    positions: Ints
-    angles: Floats
-    magnitude: float
-    exact: Floats
-    # Each element's pair's length after the rotation; 0 in the tail.
-    lengths: Floats
+    values: Floats
+    bound: Floats
 
 
 class References:
     def __init__(self, spec: Spec) -> None:
-        self._oracle = Oracle(spec)
-        self._generic = generic_module(self._oracle)
+        self.oracle = Oracle(spec)
+        self._generic = generic_module(self.oracle)
+        # Every backend is held to the same answers. Each case is kept, to keep its id.
+        self._answers: dict[int, tuple[Case, list[_Answer]]] = {}
 
     def check(self, case: Case, outputs: Sequence[mx.array]) -> None:
         """Raise Mismatch unless every output is within both bounds."""
         found = [(y.dtype, y.shape) for y in outputs]
         if found != (wanted := [(x.dtype, x.shape) for x in case.inputs]):
             raise Mismatch(f"the outputs are {found}, but the inputs are {wanted}")
-        for index, output in enumerate(outputs):
-            got, expected = to_numpy(output), self._expect(case, index)
-            rounding, tiny = ROUNDING[output.dtype]
-            relative, sizes = ARITHMETIC_ERROR + rounding, expected.lengths.copy()
-            if case.weights:
-                relative += NORM_ERROR
-                tail = np.s_[..., self._oracle.spec.rotary_dim :]
-                sizes[tail] = np.abs(expected.exact[tail])
-            bound = relative * sizes + tiny * (sizes > 0)
-            _require_close(got, expected.exact, bound, "the float64 oracle")
-            self._check_with_generic(got, expected, bound)
+        for output, answer in zip(outputs, self._answer(case), strict=True):
+            got = tokens_last(to_numpy(output), case.seq_axis)
+            largest = mx.finfo(output.dtype).max
+            _require_close(got, answer.exact, largest, "the float64 oracle")
+            if answer.generic:
+                _require_close(got, answer.generic, largest, "the generic module")
 
     def error(self, case: Case, outputs: Sequence[mx.array]) -> float:
         """The worst error against the oracle, as a share of the pair's length."""
         worst = 0.0
-        for index, output in enumerate(outputs):
-            expected = self._expect(case, index)
-            valid = (expected.lengths > 0) & ~np.isnan(expected.exact)
-            errors = np.abs(to_numpy(output) - expected.exact)[valid]
-            worst = np.max(errors / expected.lengths[valid], initial=worst)
+        for output, answer in zip(outputs, self._answer(case), strict=True):
+            got, exact = tokens_last(to_numpy(output), case.seq_axis), answer.exact
+            valid = (answer.lengths > 0) & np.isfinite(exact.values)
+            errors = np.abs(got[valid] - exact.values[valid])
+            worst = np.max(errors / answer.lengths[valid], initial=worst)
         return float(worst)
 
-    def _expect(self, case: Case, index: int) -> Expectation:
-        oracle, x = self._oracle, to_numpy(case.inputs[index])
-        if case.weights:
-            x = rms_norm(x, to_numpy(case.weights[index]), EPS)
-        positions = case.token_positions(x.shape[-2])
-        if case.entry in ("inverse", "gradient"):
-            positions = -positions
-        magnitude = oracle.attention_factor ** (-1 if case.entry == "inverse" else 1)
-        angles = oracle.angles(x.shape, positions)
-        exact = oracle.rotate(x, angles, magnitude)
-        return Expectation(
-            x, positions, angles, magnitude, exact, oracle.per_column(x, magnitude)
-        )
+    def _answer(self, case: Case) -> list["_Answer"]:
+        if id(case) not in self._answers:
+            make = functools.partial(_Answer, self.oracle, self._generic, case)
+            with np.errstate(invalid="ignore"):
+                self._answers[id(case)] = case, [*map(make, range(len(case.inputs)))]
+        return self._answers[id(case)][1]
 
-    def _check_with_generic(
-        self, got: Floats, expected: Expectation, bound: Floats
+
+def tokens_last(x: Floats, seq_axis: int) -> Floats:
+    """As (batch, ..., seq, head_dim). With its tokens on axis 0, it is a batch of one."""
+    moved = np.moveaxis(x, seq_axis, -2)
+    return moved if seq_axis % x.ndim else moved[None]
+
+
+class _Answer:
+    def __init__(
+        self, oracle: Oracle, generic: RotaryEmbedding, case: Case, index: int
     ) -> None:
-        oracle, x = self._oracle, mx.array(expected.x)
-        where = mx.array(np.clip(expected.positions, -(2**24), 2**24), mx.int32)
-        generic = to_numpy(
-            self._generic(x, x, positions=where[0] if len(where) == 1 else where)[0]
+        x = tokens_last(to_numpy(case.inputs[index]), case.seq_axis)
+        if case.weights:
+            weight = case.weights[index]
+            scale = case.weight_offset + (1 if weight is None else to_numpy(weight))
+            x = rms_norm(x, scale, case.eps)
+        is_inverse = case.entry.endswith("inverse")
+        direction = -1 if is_inverse or case.entry == "gradient" else 1
+        # What the call does to the attention factor that every table holds.
+        gain = oracle.attention_factor ** (
+            -2 if is_inverse else -(case.entry == "shift")
         )
-        generic[..., : oracle.spec.rotary_dim] *= (
-            expected.magnitude / oracle.attention_factor
+        positions = direction * case.token_positions(x.shape[-2])
+        angles = oracle.angles(x.shape, positions)
+        turns = oracle.attention_factor * gain * np.exp(1j * angles)
+        if case.cos_sin:
+            cos, sin = (np.array(to_numpy(table), ndmin=3) for table in case.cos_sin)
+            turns = gain * oracle.over_heads(cos + direction * 1j * sin, x.ndim)
+
+        # Each element's pair's length after the rotation; 0 in the tail.
+        self.lengths = oracle.per_column(x, np.abs(turns))
+        values, sizes = oracle.turn(x, turns), self.lengths.copy()
+        rounding, tiny = ROUNDING[case.inputs[index].dtype]
+        relative = ARITHMETIC_ERROR + rounding
+        if case.weights:
+            relative += NORM_ERROR
+            tail = np.s_[..., oracle.spec.rotary_dim :]
+            sizes[tail] = np.abs(values[tail])
+        doubt = ORACLE_DRIFT_PER_RADIAN * np.maximum(np.abs(angles) - MAX_ANGLE, 0)
+        bound = relative * sizes + tiny * (sizes > 0)
+        bound += oracle.per_column(x, np.abs(turns) * doubt)
+        self.exact = Expectation(values, bound)
+
+        self.generic = None
+        if case.cos_sin or x.shape[-1] != oracle.spec.head_dim or not x.size:
+            return
+        head, where = mx.array(x), mx.array(positions)
+        theirs = to_numpy(
+            generic(head, head, positions=where[0] if len(where) == 1 else where)[0]
         )
-        drift = DRIFT_PER_RADIAN * np.abs(expected.angles) + ARITHMETIC_ERROR
-        bound = bound + oracle.per_column(expected.x, expected.magnitude * drift)
+        theirs[..., : oracle.spec.rotary_dim] *= gain
+        drift = DRIFT_PER_RADIAN * np.abs(angles) + ARITHMETIC_ERROR
+        bound = bound + oracle.per_column(x, np.abs(turns) * drift)
         # It says nothing about invalid positions, or once its angles are a radian out.
-        silent = oracle.per_column(np.ones_like(got), np.where(drift < 1, 0.0, 1.0)) > 0
-        _require_close(
-            got,
-            np.where(silent, got, generic),
-            np.where(silent, np.inf, bound),
-            "the generic module",
+        silent = oracle.per_column(np.ones_like(x), np.where(drift < 1, 0.0, 1.0)) > 0
+        silent |= ~np.isfinite(values)
+        self.generic = Expectation(
+            np.where(silent, values, theirs), np.where(silent, np.inf, bound)
         )
 
 
-def _require_close(got: Floats, expected: Floats, bound: Floats, judge: str) -> None:
-    wrong = np.where(
-        np.isnan(expected), ~np.isnan(got), ~(np.abs(got - expected) <= bound)
+def _require_close(
+    got: Floats, expected: Expectation, largest: float, judge: str
+) -> None:
+    values, bound = expected.values, expected.bound
+    with np.errstate(invalid="ignore"):
+        is_close = (got == values) | (np.abs(got - values) <= bound)
+        overflows = np.isinf(got) & (np.sign(got) * values + bound > largest)
+    # Infinity times a factor of zero is NaN, in any order of the arithmetic.
+    is_right = np.where(
+        np.isinf(values), ~np.isfinite(got) & (got != -values), is_close | overflows
     )
+    wrong = ~np.where(np.isnan(values), np.isnan(got), is_right)
     if wrong.any():
         at = tuple(int(i) for i in np.argwhere(wrong)[0])
         raise Mismatch(
-            f"element {at} is {got[at]:.9g}, but {judge} gives {expected[at]:.9g}: an "
-            f"error of {abs(got[at] - expected[at]):.2g} where {bound[at]:.2g} is allowed "
+            f"element {at} is {got[at]:.9g}, but {judge} gives {values[at]:.9g}: an "
+            f"error of {abs(got[at] - values[at]):.2g} where {bound[at]:.2g} is allowed "
             f"({wrong.sum()} of {wrong.size} elements are wrong)"
         )

@@ -22,21 +22,28 @@ class Oracle:
         self._first = pairs if is_half else 2 * pairs
         self._second = self._first + (len(pairs) if is_half else 1)
 
-    def angles(self, shape: tuple[int, ...], positions: Ints) -> Floats:
+    def angles(self, shape: tuple[int, ...], positions: Floats | Ints) -> Floats:
         """Each pair's angle, for positions `(axes, batch, seq)`; NaN past the limit."""
-        valid = (np.abs(positions.astype(np.float64)) < self.spec.max_len).all(axis=0)
-        axes = self.pair_axes if len(positions) > 1 else 0 * self.pair_axes
-        angles = np.moveaxis(positions[axes], 0, -1) * self.inv_freq
-        angles = np.where(np.expand_dims(valid, -1), angles, np.nan)
-        if len(shape) == 2:
-            return angles.reshape(angles.shape[1:])
-        return np.expand_dims(angles, tuple(range(1, len(shape) - 2)))
+        at = positions.astype(np.float64)
+        at = np.where((np.abs(at) < self.spec.position_limit).all(axis=0), at, np.nan)
+        axes = self.pair_axes if len(at) > 1 else 0 * self.pair_axes
+        return self.over_heads(np.moveaxis(at[axes], 0, -1) * self.inv_freq, len(shape))
+
+    @staticmethod
+    def over_heads(table: NDArray[Any], ndim: int) -> NDArray[Any]:
+        """A `(batch, seq, pairs)` table, shaped for an input of this rank."""
+        if ndim == 2:
+            return table.reshape(table.shape[1:])
+        return np.expand_dims(table, tuple(range(1, ndim - 2)))
 
     def rotate(self, x: Floats, angles: Floats, magnitude: float) -> Floats:
-        pairs = x[..., self._first] + 1j * x[..., self._second]
-        turned = magnitude * pairs * (np.cos(angles) + 1j * np.sin(angles))
-        out = x.copy()
-        out[..., self._first], out[..., self._second] = turned.real, turned.imag
+        return self.turn(x, magnitude * np.exp(1j * angles))
+
+    def turn(self, x: Floats, turns: NDArray[np.complex128]) -> Floats:
+        """Each pair of `x`, multiplied as a complex number."""
+        a, b, out = x[..., self._first], x[..., self._second], x.copy()
+        out[..., self._first] = a * turns.real - b * turns.imag
+        out[..., self._second] = a * turns.imag + b * turns.real
         return out
 
     def per_column(self, x: Floats, per_pair: Floats | float) -> Floats:
@@ -47,7 +54,7 @@ class Oracle:
         return out
 
 
-def rms_norm(x: Floats, weight: Floats, eps: float) -> Floats:
+def rms_norm(x: Floats, weight: Floats | float, eps: float) -> Floats:
     normed: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight
     return normed
 

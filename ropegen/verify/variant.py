@@ -16,11 +16,12 @@ from ropegen.config.spec import Spec
 from ropegen.emit.loader import scratch_package
 from ropegen.emit.plan import variant_of
 from ropegen.errors import InputError, VerificationError
-from ropegen.verify.cases import Case, cases, large_cases
+from ropegen.verify.case import Case
+from ropegen.verify.cases import cases, large_cases
 from ropegen.verify.compare import Mismatch, References
-from ropegen.verify.host.emulator import Host
-from ropegen.verify.host.program import KernelFault
-from ropegen.verify.oracle import Oracle
+from ropegen.verify.host.emulator import Host, uncompiled
+from ropegen.verify.host.program import KernelFault, is_installed
+from ropegen.verify.transforms import transform_checks
 
 GPU_NAMES = {"metal": "Metal GPU", "cuda": "CUDA GPU"}
 
@@ -50,58 +51,91 @@ def verify_variant(
             variant: Any = load(name)
             spec = spec or parse(Spec, variant.SPEC, "SPEC")
             backends = variant.BACKENDS[1:] if backends is None else backends
-            _check_interface(variant, spec)
+            verifier = _Verifier(variant, name, spec)
+            verifier.check_interface()
         hosts = {
             backend: stack.enter_context(Host(backend, compiler))
             for backend in backends
-            if not getattr(mx, backend).is_available()
+            if backend in GPU_NAMES and not getattr(mx, backend).is_available()
         }
-        references, common = References(spec), cases(spec)
-        worst = 0.0
-
-        def check(module: Any, backend: str, chosen: Sequence[Case]) -> None:
-            nonlocal worst
-            for case in chosen:
-                with _blame(name, backend, case.name):
-                    outputs = case.run(module, backend)
-                    references.check(case, outputs)
-                # In half precision, the rounding of the output hides everything else.
-                if outputs[0].dtype == mx.float32:
-                    worst = max(worst, references.error(case, outputs))
-
-        # Start the compilers first, so that they work while the portable path runs.
+        # Start the compilers first, so that they work while the other backends run.
         for backend, host in hosts.items():
-            with host.collecting(), _blame(name, backend, "launch"):
-                for case in common:
+            with host.collecting(), uncompiled(), _blame(name, backend, "launch"):
+                for case in verifier.cases:
                     case.run(variant, backend)
-        with _compiler_cache_lock():
-            check(variant, "mlx", common[:1])
-        with _unfused(files, name) as unfused:
-            check(unfused, "mlx", [*common, *large_cases(spec)])
-        places = {"mlx": "GPU" if mx.default_device().type == mx.gpu else "CPU"}
-        for backend in backends:
-            with contextlib.nullcontext() if backend in hosts else mx.stream(mx.gpu):
-                check(variant, backend, common)
-            if backend in hosts and not hosts[backend].launches:
-                with _blame(name, backend, "launch"):
-                    raise Mismatch("the module never launched its kernel")
-            places[backend] = (
-                "host emulation" if backend in hosts else GPU_NAMES[backend]
-            )
-    return Report(spec, worst, places)
+        places = {}
+        for backend in sorted(["mlx", *backends], key=hosts.__contains__):
+            places[backend] = verifier.check_backend(backend, hosts.get(backend))
+    in_order = {backend: places[backend] for backend in ["mlx", *backends]}
+    return Report(spec, verifier.worst_error, in_order)
 
 
-def _check_interface(variant: Any, spec: Spec) -> None:
-    for key in ("head_dim", "rotary_dim", "max_len", "layout"):
-        if (found := getattr(variant, key.upper())) != getattr(spec, key):
-            raise Mismatch(f"{key.upper()} is {found!r}, not {getattr(spec, key)!r}")
-    stored = variant.RotaryEmbedding().inv_freq
-    if not mx.allclose(stored, mx.array(Oracle(spec).inv_freq), rtol=1e-6, atol=1e-37):
-        raise Mismatch("inv_freq is not the configuration's")
-    for offset in (spec.max_len, -spec.max_len):
-        with contextlib.suppress(ValueError):
-            variant.rope(mx.zeros((1, spec.head_dim)), offset, backend="mlx")
-            raise Mismatch(f"offset {offset} is past the limit, but did not raise")
+class _Verifier:
+    def __init__(self, variant: Any, name: str, spec: Spec) -> None:
+        self._variant, self._name, self._spec = variant, name, spec
+        self._references = References(spec)
+        self.cases, self.worst_error = cases(spec), 0.0
+
+    def check_interface(self) -> None:
+        variant, spec = self._variant, self._spec
+        if not hasattr(variant, "POSITION_LIMIT"):
+            raise Mismatch("it is from an earlier release; run `ropegen build`")
+        for key in ("head_dim", "rotary_dim", "max_len", "position_limit", "layout"):
+            found, wanted = getattr(variant, key.upper()), getattr(spec, key)
+            if found != wanted:
+                raise Mismatch(f"{key.upper()} is {found!r}, not {wanted!r}")
+        stored = variant.RotaryEmbedding().inv_freq
+        exact = mx.array(self._references.oracle.inv_freq)
+        if not mx.allclose(stored, exact, rtol=1e-6, atol=1e-37):
+            raise Mismatch("inv_freq is not the configuration's")
+        limit, x = spec.position_limit, mx.zeros((2, spec.head_dim))
+        for offset in (limit - 1, -limit):
+            with contextlib.suppress(ValueError):
+                variant.rope(x, offset, backend="mlx")
+                raise Mismatch(f"offset {offset} passes the limit, but did not raise")
+
+    def check_backend(self, backend: str, host: Host | None) -> str:
+        """Returns where it ran."""
+        if backend == "mlx":
+            self._check_all(backend)
+            return "GPU" if mx.default_device().type == mx.gpu else "CPU"
+        if backend == "cpu":
+            with mx.stream(mx.cpu):
+                with uncompiled():
+                    self._check_all(backend)
+                    self._check(backend, large_cases(self._spec))
+                self._check_fused()
+            return "CPU"
+        with uncompiled() if host else mx.stream(mx.gpu):
+            self._check_all(backend)
+        if host and not host.launches:
+            with _blame(self._name, backend, "launch"):
+                raise Mismatch("the module never launched its kernel")
+        return "host emulation" if host else GPU_NAMES[backend]
+
+    def _check_fused(self) -> None:
+        """One case alone, as MLX runs g++ for each loop that it fuses."""
+        # MLX loads a cached loop even while another process is still writing it.
+        lock = FileLock(Path(tempfile.gettempdir(), f"ropegen-{os.getuid()}.lock"))
+        if is_installed("g++"):
+            with lock:
+                self._check("cpu", self.cases[:1])
+
+    def _check_all(self, backend: str) -> None:
+        self._check(backend, self.cases)
+        for label, check in transform_checks(self._variant, backend, self._references):
+            with _blame(self._name, backend, label):
+                check()
+
+    def _check(self, backend: str, chosen: Sequence[Case]) -> None:
+        for case in chosen:
+            with _blame(self._name, backend, case.name):
+                outputs = case.run(self._variant, backend)
+                self._references.check(case, outputs)
+            # In half precision, the rounding of the output hides everything else.
+            if all(y.dtype == mx.float32 for y in outputs):
+                error = self._references.error(case, outputs)
+                self.worst_error = max(self.worst_error, error)
 
 
 @contextlib.contextmanager
@@ -116,23 +150,8 @@ def _blame(name: str, backend: str, case: str) -> Iterator[None]:
         if backend != "mlx":
             advice += (
                 f" To go on without this backend, remove {backend!r} from `backends` "
-                "(with flags: --backend none)."
+                "(with flags: name only the others, or --backend mlx)."
             )
         raise VerificationError(
             f"{name} failed on backend {backend}, case {case!r}: {reason}\n{advice}"
         ) from error
-
-
-@contextlib.contextmanager
-def _unfused(files: Mapping[str, str], name: str) -> Iterator[Any]:
-    """A second copy of the variant, which runs the same graphs an operation at a time."""
-    with scratch_package(files) as load:
-        fusion: Any = load("_fusion")
-        if mx.default_device().type == mx.cpu:
-            fusion.compile_graph = lambda function, **_: function
-        yield load(name)
-
-
-def _compiler_cache_lock() -> FileLock:
-    """MLX loads a cached CPU loop even while another process is still writing it."""
-    return FileLock(Path(tempfile.gettempdir(), f"ropegen-{os.getuid()}.lock"))

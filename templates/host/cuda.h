@@ -23,6 +23,7 @@ using Strides = PerAxis<int64_t>;
 
 __attribute__((always_inline)) inline float
 __shfl_xor_sync(uint32_t members, float value, int mask) {
-  if (members != 0xffffffffu) host::fail("only whole-warp shuffles are emulated");
+  const uint32_t lane = host::current.thread_index_in_simdgroup;
+  if (!(members >> lane & members >> (lane ^ mask) & 1)) host::fail("a shuffle leaves its mask");
   return host::shuffle_xor(value, mask);
 }

@@ -1,5 +1,5 @@
 // Runs one GPU kernel launch on the host: the request comes on standard input, and the
-// output buffers go to standard output. See ropegen/verify/host.py for the format.
+// output buffers go to standard output. See ropegen/verify/host/emulator.py for the format.
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
@@ -27,44 +27,46 @@ static uint32_t lane;
 
 // Lanes cooperate by replay. Each pass runs every lane from its start up to the first
 // exchange that the group has not made yet, so a kernel must not read its own output.
+// A lane may finish early, so long as no other reads from it.
 static float offered[max_exchanges][simd_width];
-static int exchanges_made, exchanges_seen, group_size;
-static void* waiting_at;
+// Where in the code each lane made each exchange; null if it made none.
+static void* sites[max_exchanges][simd_width];
+static int exchanges_made, exchanges_seen;
 static jmp_buf suspended;
 
-__attribute__((noinline)) float exchange(float value, uint32_t source, void* site) {
-  if (source >= (uint32_t)group_size) fail("a shuffle reads a lane that is not running");
-  if (exchanges_seen < exchanges_made) return offered[exchanges_seen++][source];
-  if (exchanges_seen == max_exchanges) fail("too many SIMD-group operations");
-  offered[exchanges_seen][lane] = value;
-  waiting_at = site;
-  _longjmp(suspended, 1);
-}
-
 __attribute__((noinline)) float shuffle_xor(float value, uint32_t mask) {
-  return exchange(value, lane ^ mask, __builtin_return_address(0));
+  const int exchange = exchanges_seen++;
+  const uint32_t source = lane ^ mask;
+  if (exchange == exchanges_made) {
+    offered[exchange][lane] = value;
+    sites[exchange][lane] = __builtin_return_address(0);
+    _longjmp(suspended, 1);
+  }
+  if (source >= simd_width || sites[exchange][source] != sites[exchange][lane]) {
+    fail("a lane left early or missed a SIMD-group operation");
+  }
+  return offered[exchange][source];
 }
 
-// Returns where the lane waits, or null if it has finished.
-static void* run_lane(Kernel kernel, void** buffers) {
-  waiting_at = nullptr;
+// Returns whether the lane waits at an exchange.
+static bool run_lane(Kernel kernel, void** buffers) {
   exchanges_seen = 0;
-  if (!_setjmp(suspended)) kernel(buffers, current);
-  return waiting_at;
+  if (_setjmp(suspended)) return true;
+  kernel(buffers, current);
+  return false;
 }
 
 static void run_simd_group(Kernel kernel, void** buffers, const Thread* threads, int size) {
-  group_size = size;
-  for (exchanges_made = 0;; exchanges_made++) {
-    void* first = nullptr;
+  for (exchanges_made = 0; exchanges_made < max_exchanges; exchanges_made++) {
+    memset(sites[exchanges_made], 0, sizeof sites[0]);
+    bool is_waiting = false;
     for (lane = 0; lane < (uint32_t)size; lane++) {
       current = threads[lane];
-      void* site = run_lane(kernel, buffers);
-      if (lane == 0) first = site;
-      if (site != first) fail("a lane left early or missed a SIMD-group operation");
+      is_waiting |= run_lane(kernel, buffers);
     }
-    if (!first) return;
+    if (!is_waiting) return;
   }
+  fail("too many SIMD-group operations");
 }
 
 struct Launch {

@@ -65,7 +65,7 @@ BAD_CONFIGURATIONS = [
     ),
     (
         f"[tool.ropegen]\nbackends = ['vulkan']\n{SIZES}",
-        "backends.0: must be 'metal' or 'cuda'",
+        "backends.0: must be 'mlx', 'metal', 'cuda' or 'cpu'",
     ),
     (f"[tool.ropegen]\noutput = 3\n{SIZES}", "output: must"),
     (f"[tool.ropegen]\noutptu = 'x'\n{SIZES}", "did you mean 'output'"),

@@ -45,7 +45,7 @@ def test_commands_run(page, ropegen_cli):
         if line.startswith("ropegen "):
             _, command, *arguments = shlex.split(line, comments=True)
             main.commands[command].make_context(command, list(arguments))
-            if command not in ("add", "bench"):
+            if command not in ("add", "bench", "run"):
                 result = ropegen_cli(command, *arguments)
                 assert result.exit_code == 0, result.output
 

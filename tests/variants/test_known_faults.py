@@ -9,7 +9,7 @@ from support import assert_close, check, draw
 
 import ropegen
 from ropegen.config.spec import Spec
-from ropegen.verify.cases import Case
+from ropegen.verify.case import Case
 from ropegen.verify.compare import References
 
 

@@ -1,13 +1,31 @@
 """What MLX would hand to the GPU for a custom-kernel call, found without a GPU."""
 
+import io
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
 _METAL_KERNEL = mx.fast.metal_kernel  # Kept here because emulation replaces it.
+
+T = TypeVar("T")
+
+# These only describe an array anew. So does a reshape, where the strides allow.
+_VIEWS = {
+    "Broadcast",
+    "CustomTransforms",
+    "ExpandDims",
+    "Flatten",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "StopGradient",
+    "Transpose",
+    "Unflatten",
+}
 
 _CUDA_TYPES = {mx.float32: "float", mx.float16: "__half", mx.bfloat16: "__nv_bfloat16"}
 
@@ -45,6 +63,31 @@ def record_graph(
     return [record for record in records if record["type"] == "primitive"]
 
 
+def with_metal_graphs(function: Callable[[], T]) -> T:
+    """Call `function` while MLX exports, when it takes Metal kernels without a GPU."""
+    results = []
+
+    def exported(unused: mx.array) -> mx.array:
+        results.append(function())
+        return unused
+
+    record_graph(exported, mx.array(0))
+    return results[0]
+
+
+def launches(function: Callable[..., Any], *inputs: Any) -> list[str]:
+    """The primitives that a call adds to the graph, less those that move no data."""
+
+    def draw() -> str:
+        graph = io.StringIO()
+        mx.export_to_dot(graph, function(*inputs))
+        return graph.getvalue()
+
+    mx.eval(inputs)
+    names = re.findall(r'label ="(\w+)', with_metal_graphs(draw))
+    return [name for name in names if name not in _VIEWS]
+
+
 def metal_dispatch(definition: dict[str, Any], call: dict[str, Any]) -> Dispatch:
     """Exactly what MLX records, since it can trace a Metal kernel on any machine."""
     kernel = _METAL_KERNEL(**definition)
@@ -52,7 +95,7 @@ def metal_dispatch(definition: dict[str, Any], call: dict[str, Any]) -> Dispatch
     graph = record_graph(lambda *xs: kernel(**{**call, "inputs": xs}), *blanks)  # type: ignore[operator]
     (record,) = (record for record in graph if record["name"] == "CustomKernel")
     name, text, *rest = record["arguments"]
-    # Releases differ in what comes first, but the six sizes always end at the one list.
+    # The grid and the threadgroup come just before the one list.
     end = next(index for index, value in enumerate(rest) if isinstance(value, list))
     header = definition["header"]
     function = text.removeprefix(header)

@@ -31,8 +31,27 @@ CUDA_AXES = 10
 _BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
 
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """While entered, `mx.compile` does nothing, on any thread."""
+    runs: list[None] = []
+    # MLX cannot be asked whether compiling is on, but then a repeated call is a replay.
+    probe = mx.compile(lambda: runs.append(None))
+    probe()
+    probe()
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        if len(runs) == 1:
+            mx.enable_compile()
+
+
 class Host:
-    """While entered, this backend's new kernels run on the host."""
+    """While entered, this backend's new kernels run on the host.
+
+    A trace cannot call back into Python, so call them under `uncompiled`.
+    """
 
     def __init__(self, backend: str, compiler: Sequence[str] | None = None) -> None:
         self.launches = 0

@@ -5,10 +5,12 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ropegen.emit.render import ENVIRONMENT, TEMPLATES
+from ropegen.emit.paths import TEMPLATES
+from ropegen.emit.render import ENVIRONMENT
 from ropegen.errors import VerificationError
 from ropegen.verify.host.dispatch import Source
 
@@ -33,11 +35,20 @@ class KernelFault(Exception):
     """Kernel source that does not compile, or that misbehaves when it runs."""
 
 
+def is_installed(compiler: str) -> bool:
+    """A Mac without developer tools has stand-ins that open an install dialog."""
+    path = shutil.which(compiler)
+    if path and sys.platform == "darwin" and path.startswith("/usr/bin/"):
+        tools = subprocess.run(["xcode-select", "-p"], capture_output=True, check=False)
+        return tools.returncode == 0
+    return bool(path)
+
+
 def find_compiler(backend: str) -> list[str]:
     """The command that compiles for the host: `CXX`, or the system's compiler."""
     chosen = os.environ.get("CXX")
     for command in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
-        if command and shutil.which(command[0]):
+        if command and is_installed(command[0]):
             return [*command, *TRAP_FLAGS]
     raise VerificationError(
         f"cannot verify the {backend} backend: there is no {backend} GPU here and no C++ "

@@ -1,0 +1,121 @@
+"""Looks up `cos + i sin` for a call's tokens, as (1 or batch, 1, seq, pairs).
+
+A CPU pays for each operation, so this finds all of a position's digits in one.
+"""
+
+import functools
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from ._cpu_loops import fused
+from ._rotation import Arrays, Pair
+
+STAMP = ""
+
+# Decoding walks forward, so look up this many positions at a time.
+_WINDOW = 128
+# Up to here, one slow reduction beats a split and a quick loop.
+_FEW_PAIRS = 1024
+
+
+class RowFinder:
+    def __init__(
+        self,
+        table: mx.array,
+        look_up: Callable[[mx.array], Pair],
+        limit: int,
+        digit_bits: Sequence[int],
+        shares: mx.array | None,
+        prepare: Callable[[mx.array], Arrays],
+    ) -> None:
+        self._look_up, self._prepare, self._pairs = look_up, prepare, table.shape[1]
+        self._shares = [] if shares is None else list(shares)
+        # A negative position reads the second half.
+        self._table = mx.concatenate([table, table.conj()])[:, None, None]
+        low = digit_bits[:-1]
+        fields = (
+            itertools.accumulate(low, initial=0),
+            [2**bits - 1 for bits in low] + [-1],
+            itertools.accumulate((2**bits for bits in low), initial=0),
+        )
+        self._fields = [mx.array([[value] for value in field]) for field in fields]
+        self._fields += [mx.array(len(table)), mx.array(float(limit))]
+        # A lazy array cannot be used from another thread.
+        mx.eval(self._table, self._shares)
+        self._thread = threading.local()
+
+    def find(self, where: Arrays, seq: int) -> mx.array:
+        at = where[0]
+        if len(where) == 2:
+            return _to_complex(*where)[:, None]
+        if mx.issubdtype(at.dtype, mx.floating):
+            return _to_complex(*self._look_up(at))[:, None]
+        if at.ndim == 1:
+            turns = self._find(at[:, None] + mx.arange(seq) if seq > 1 else at)
+        elif len(at) == 1:
+            turns = self._find(at)
+        else:
+            turns = _merge([*mx.split(self._find(at), len(at))], self._shares)
+        return turns.reshape(-1, 1, seq, self._pairs)
+
+    def run_from(self, start: int, seq: int) -> Arrays:
+        """The prepared rows of consecutive positions."""
+        if seq >= _WINDOW:
+            return self._prepare(self.find([mx.array([start])], seq))
+        first, window = getattr(self._thread, "window", (0, None))
+        if window is None or not first <= start <= first + _WINDOW - seq:
+            first, window = self._thread.window = start, self.run_from(start, _WINDOW)
+        return [rows[:, :, start - first : start - first + seq] for rows in window]
+
+    def with_gain(self, turns: mx.array, gain: float) -> mx.array:
+        if gain == -1:
+            return turns.conj()
+        # In full, as a broadcast would not vectorise.
+        return _scale(turns, mx.array([complex(abs(gain))] * self._pairs), gain < 0)
+
+    def _find(self, positions: mx.array) -> mx.array:
+        """Rows (count, 1, 1, pairs); NaN past the limit."""
+        rows = mx.take(self._table, _indices(positions.reshape(-1), *self._fields), 0)
+        if positions.size * self._pairs <= _FEW_PAIRS:
+            return rows.prod(0)
+        return _product(*mx.split(rows, len(rows))).squeeze(0)
+
+
+@fused
+def _indices(
+    positions: mx.array,
+    shifts: mx.array,
+    masks: mx.array,
+    first_rows: mx.array,
+    half: mx.array,
+    limit: mx.array,
+) -> mx.array:
+    size = mx.abs(positions.astype(mx.float32))
+    whole = mx.where(size < limit, size, 2**24).astype(mx.int32)
+    return ((whole >> shifts) & masks) + first_rows + (positions < 0) * half
+
+
+@fused
+def _product(*rows: mx.array) -> mx.array:
+    return functools.reduce(operator.mul, rows)
+
+
+@fused
+def _merge(rows: Arrays, shares: Arrays) -> mx.array:
+    # A sum, not a selection, so that NaN on any axis spoils the whole token.
+    parts = (row * share for row, share in zip(rows, shares, strict=True))
+    return functools.reduce(operator.add, parts)
+
+
+@fused
+def _to_complex(cos: mx.array, sin: mx.array) -> mx.array:
+    return cos.astype(mx.float32) + 1j * sin.astype(mx.float32)
+
+
+@fused
+def _scale(turns: mx.array, gain: mx.array, conjugate: bool) -> mx.array:
+    return (turns.conj() if conjugate else turns) * gain
