@@ -43,10 +43,16 @@ from ropegen.errors import InputError
     is_flag=True,
     help="Leave out M-RoPE's axes, which text does not need.",
 )
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="KEY",
+    help="Read the file without this key. Repeat it for more.",
+)
 def add(model: str, config_path: Path | None, name: str | None, **flags: Any) -> None:
     """Add a model's variants to the configuration.
 
-    MODEL is a config.json, a model folder or a Hugging Face id.
+    MODEL is a config.json, a folder (a model's or a LoRA adapter's) or a Hugging Face id.
     """
     if importlib.util.find_spec("transformers") is None:
         raise InputError(
@@ -56,17 +62,19 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
     from ropegen.config import project as config
     from ropegen.models import editing, naming, source, variants
     from ropegen.models.flags import Flags
+    from ropegen.models.request import Request
 
     overrides = Flags.from_command_line(flags)
     path = config_path or config.nearest_pyproject() or Path(config.PYPROJECT)
     found = source.load(model)
-    reading = variants.read(found, overrides)
-    specs = naming.name_variants(name, found.name, reading.specs)
+    request = Request(found.label, overrides, found.folder)
+    by_layer_type = variants.read_specs(found.keys, request)
+    specs = naming.name_variants(name, found.name, by_layer_type)
     added = editing.add_variants(path, specs, origin=found.name)
     for variant, spec in specs.items():
         outcome = "added to" if variant in added else "already in"
         click.echo(f"{variant}: {outcome} {path} ({spec.describe()})")
-    for note in reading.notes:
+    for note in request.notes:
         click.echo(f"note: {note}")
     if added:
         click.echo("Run `ropegen build` to generate the code.")

@@ -17,6 +17,7 @@ class Flags(Table):
     model_type: str | None = None
     part: str | None = None
     text_only: bool = False
+    ignore: tuple[str, ...] = ()
 
     @classmethod
     def from_command_line(cls, values: dict[str, Any]) -> "Flags":

@@ -38,6 +38,15 @@ def config_class(model_type: object) -> Any:
     return None
 
 
+def declared_keys(model_type: object) -> dict[str, Any]:
+    """The keys that transformers' class for a type takes by name, with their defaults."""
+    cls = config_class(model_type)
+    if not dataclasses.is_dataclass(cls):
+        return {}
+    renamed = dict.fromkeys(getattr(cls, "attribute_map", ()))
+    return renamed | {field.name: field.default for field in dataclasses.fields(cls)}
+
+
 def normalise(keys: dict[str, Any], label: str) -> Any:
     """The transformers configuration for `keys`, whose model type it knows."""
     cls = config_class(keys["model_type"])

@@ -3,15 +3,20 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ropegen.config.files import read_input
 from ropegen.errors import InputError
 from ropegen.models.normalising import quietly
+from ropegen.models.position_keys import bears_on_positions
 
 CONFIG = "config.json"
+ADAPTER = "adapter_config.json"
+# What to look for in a folder, in order. params.json is Mistral's and Meta's own format.
+FILES = (CONFIG, ADAPTER, "params.json")
 MAX_DEPTH = 32
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -28,14 +33,58 @@ class Source:
 
 
 def load(model: str) -> Source:
+    source = _load_file(model)
+    if not source.label.endswith(ADAPTER):
+        return source
+    base = _load_file(_base_model(source))
+    if base.label.endswith(ADAPTER):
+        raise InputError(
+            f"{source.label}: its base model, {base.label}, is an adapter too; "
+            "pass the model that they adapt"
+        )
+    # Some trainers record a RoPE setting here, and it holds for the adapted model.
+    own = {
+        f"adapter_config.{key}": value
+        for key, value in source.keys.items()
+        if bears_on_positions(key)
+    }
+    return replace(base, name=source.name, keys=base.keys | own)
+
+
+def _load_file(model: str) -> Source:
     if _is_hub_id(model):
-        label = f"{model}/{CONFIG}"
-        return Source(label, model, _parse(read_input(_download(model)), label))
-    path = Path(model, CONFIG) if os.path.isdir(model) else Path(model)
+        file, path = _download(model)
+        label = f"{model}/{file}"
+        return Source(label, model, _parse(read_input(path), label))
+    path = Path(model)
+    if os.path.isdir(path):
+        files = (path / file for file in FILES)
+        path = next(filter(os.path.lexists, files), path / CONFIG)
     keys = _parse(read_input(path), str(path))
-    if path.name != CONFIG:
+    if path.name not in FILES:
         return Source(str(path), path.stem, keys)
     return Source(str(path), path.parent.resolve().name, keys, path.parent)
+
+
+def _base_model(adapter: Source) -> str:
+    """PEFT names it `base_model_name_or_path`, and mlx-lm `model`."""
+    base = adapter.keys.get("base_model_name_or_path") or adapter.keys.get("model")
+    if not isinstance(base, str) or not base.isprintable():
+        raise InputError(
+            f"{adapter.label}: base_model_name_or_path: names no model; "
+            "pass the base model itself"
+        )
+    if adapter.folder:
+        # A trainer records the path from where it ran, which is often the folder above.
+        for folder in (adapter.folder, Path(), adapter.folder.resolve().parent):
+            if os.path.exists(folder / base):
+                return os.path.join(folder, base)
+    if not _is_hub_id(base):
+        raise InputError(
+            f"{adapter.label}: its base model, {base!r}, is not on this machine; "
+            "pass the base model itself"
+        )
+    return base
 
 
 def _is_hub_id(model: str) -> bool:
@@ -43,20 +92,21 @@ def _is_hub_id(model: str) -> bool:
     return not is_path and HUB_ID.fullmatch(model) is not None
 
 
-def _download(model: str) -> Path:
+def _download(model: str) -> tuple[str, Path]:
+    """The first of `FILES` that the hub has, and where it now is."""
     from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     try:
-        with quietly():
-            return Path(hf_hub_download(model, CONFIG))
+        for file in FILES:
+            with quietly(), suppress(errors.RemoteEntryNotFoundError):
+                return file, Path(hf_hub_download(model, file))
+        problem = f"the hub has no {CONFIG} for it; use the original model's id"
     except errors.GatedRepoError:
         problem = "the model is gated; accept its terms and run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "no such path, and no such model on the Hugging Face hub; check it"
-    except errors.RemoteEntryNotFoundError:
-        problem = f"the hub has no {CONFIG} for it; use the original model's id"
     except Exception as error:  # noqa: BLE001 (each HTTP client has its own)
         problem = (
             f"no such path, and the Hugging Face hub is unreachable "
@@ -67,7 +117,7 @@ def _download(model: str) -> Path:
 
 def _parse(data: bytes, label: str) -> dict[str, Any]:
     try:
-        keys = json.loads(data, object_hook=_decode_special_float)
+        keys = json.loads(data, object_pairs_hook=_decode_object)
     except UnicodeDecodeError:
         raise InputError(f"{label}: not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
@@ -87,6 +137,15 @@ def _is_too_deep(value: Any, depth: int = 0) -> bool:
     )
 
 
-def _decode_special_float(keys: dict[str, Any]) -> Any:
-    """transformers saves infinity as `{"__float__": "Infinity"}`."""
+def _decode_object(pairs: list[tuple[str, Any]]) -> Any:
+    keys = dict(pairs)
+    for key, value in pairs:
+        # JSON keeps the last, so a key pasted in above its twin would be lost.
+        if (
+            value is not keys[key]
+            and value not in (None, keys[key])
+            and (bears_on_positions(key) or key in ("type", "factor"))
+        ):
+            raise ValueError(f"{key} is given twice, with different values")
+    # transformers saves infinity as `{"__float__": "Infinity"}`.
     return float(str(keys["__float__"])) if list(keys) == ["__float__"] else keys

@@ -33,9 +33,8 @@ def inv_freq(spec):
         (model("qwen3", head_dim=32), (32, 32, "half", 50000)),
         (model("cohere"), (16, 16, "interleaved", 50000)),
         (model("glm4", head_dim=16), (16, 8, "interleaved", 50000)),
-        (model("gpt_neox", rotary_pct=0.5, rotary_emb_base=99), (16, 8, "half", 99)),
-        (model("gptj", rotary_dim=4), (16, 4, "interleaved", 10000)),
-        (model("llama", partial_rotary_factor=0.5), (16, 16, "half", 50000)),
+        (model("gpt_neox", rotary_pct=0.5), (16, 8, "half", 50000)),
+        (model("gptj", rotary_dim=4, rope_theta=None), (16, 4, "interleaved", 10000)),
         (model("deepseek_v3", qk_rope_head_dim=8), (8, 8, "interleaved", 50000)),
         (model("deepseek_v3", rope_interleave=False), (64, 64, "half", 50000)),
         ({"model_type": "llava", "text_config": LLAMA}, (16, 16, "half", 50000)),
@@ -48,9 +47,11 @@ def test_widths_layout_and_base(keys, expected, tmp_path):
 
 
 def test_both_spellings_agree_and_yarn_extends_the_context(tmp_path):
-    old = added(tmp_path, LLAMA | {"rope_scaling": YARN | {"type": "yarn", "x": 1}})
+    old = added(tmp_path, LLAMA | {"rope_scaling": YARN | {"type": "yarn"}})
     block = YARN | {"rope_type": "yarn", "rope_theta": 50000, "beta_fast": None}
-    assert added(tmp_path, LLAMA | {"rope_theta": 7, "rope_parameters": block}) == old
+    assert (
+        added(tmp_path, LLAMA | {"rope_theta": None, "rope_parameters": block}) == old
+    )
     assert old["m"].max_len == 2048
 
 
@@ -67,14 +68,16 @@ def test_max_len_does_not_change_longropes_attention_factor(tmp_path):
         assert float(found.attention_factor) == pytest.approx(1.5**0.5)
 
 
-@pytest.mark.parametrize(("max_len", "mscale"), [(64, 1.1), (512, 1.3)])
-def test_phimoe_takes_its_own_magnitudes(max_len, mscale, tmp_path):
+@pytest.mark.parametrize(
+    ("max_len", "mscale", "divisor"), [(64, 1.1, 1.5), (512, 1.3, 3)]
+)
+def test_phimoe_takes_its_own_magnitudes(max_len, mscale, divisor, tmp_path):
     own = {"short_mscale": 1.1, "long_mscale": 1.3}
     block = LONGROPE | own | {"original_max_position_embeddings": 64}
     keys = model("phimoe", rope_scaling=block)
     spec = added(tmp_path, keys, "--max-len", max_len)["m"]
     assert frequencies(spec).attention_factor == mscale
-    assert inv_freq(spec)[0] == pytest.approx(1 / 1.5)
+    assert inv_freq(spec)[0] == pytest.approx(1 / divisor)
 
 
 def test_hunyuan_folds_alpha_into_the_base(tmp_path):
@@ -86,6 +89,8 @@ def test_hunyuan_folds_alpha_into_the_base(tmp_path):
 
 def test_nanochat_turns_backwards(tmp_path):
     assert added(tmp_path, model("nanochat"))["m"].inv_freq[0] == -1
+    scaled = added(tmp_path, model("nanochat", rope_scaling=YARN | {"type": "yarn"}))
+    assert scaled["m"].attention_factor == pytest.approx(1 + np.log(4) / 10)
 
 
 def test_layer_types_get_a_variant_each_only_if_they_differ(tmp_path):
@@ -134,7 +139,7 @@ def test_a_model_without_rope_is_told_so(keys, tmp_path):
         (model("homemade"), "--layout interleaved"),
         (model("homemade"), "--model-type cohere"),
         (
-            {"model_type": "homemade", "rope_ratio": 5, "seq_length": 512},
+            {"model_type": "homemade", "rope_ratio": 5},
             "--layout interleaved --head-dim 16 --rotary-dim 16 --base 5e4 --max-len 512",
         ),
         (model("cohere", rope_scaling={"mrope_section": [4, 2, 2]}), "--text-only"),

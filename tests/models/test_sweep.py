@@ -177,7 +177,7 @@ def agrees(spec, layer, model_type):
     )
 
 
-def judge(model_type, change, folder):
+def judge(model_type, change, folder, *flags):
     from measured_rotation import CannotRun
 
     config = default_configs()[model_type]
@@ -188,9 +188,17 @@ def judge(model_type, change, folder):
     text_keys |= copy.deepcopy(COMPLETIONS.get(text.model_type, {}))
     change(text_keys)
     (folder / "pyproject.toml").unlink(missing_ok=True)
-    result = add_keys(folder, keys)
+    result = add_keys(folder, keys, *flags)
     if result.exit_code and "no RoPE" not in result.output:
         return "refused", result.output.split(": ", 2)[-1].strip()[:90]
+    # `add` says that it follows keys that transformers ignores. So without them, it
+    # must match what transformers makes of the whole file.
+    if followed := re.findall(
+        r"to match transformers, pass (\S+) (\S+)", result.output
+    ):
+        ignores = [word for flag in followed for word in flag]
+        outcome, detail = judge(model_type, change, folder, *flags, *ignores)
+        return ("follows the file" if outcome == "right" else outcome), detail
     specs = {} if result.exit_code else variants_in(folder)
     max_len = max((spec.max_len for spec in specs.values()), default=16)
     text = functools.reduce(getattr, path, load(type(config), keys))
@@ -237,7 +245,7 @@ def test_every_type_is_right_or_refused(change, tmp_path):
         outcome, detail = judge(model_type, change, tmp_path)
         outcomes[outcome][model_type] = detail
     print(f"\n{change.__name__}:", {key: len(types) for key, types in outcomes.items()})
-    for outcome in outcomes.keys() - {"right"}:
+    for outcome in outcomes.keys() - {"right", "follows the file"}:
         for model_type, detail in outcomes[outcome].items():
             print(f"  {outcome}: {model_type} {detail}", flush=True)
     assert not outcomes["wrong"]
@@ -252,6 +260,7 @@ LONGROPE = {
     "long_factor": [3.0] * 64,
     "original_max_position_embeddings": 512,
 }
+PHIMOE = {"short_mscale": 1.1, "long_mscale": 1.3, "long_factor": [1.5] * 64}
 NTK_ALPHA = {"type": "dynamic", "factor": 1.0, "alpha": 1000.0}
 LINEAR = {"type": "linear", "factor": 4.0}
 
@@ -264,13 +273,11 @@ LINEAR = {"type": "linear", "factor": 4.0}
             {
                 "hidden_size": 4096,
                 "rope_scaling": LONGROPE,
-                "original_max_position_embeddings": 256,
+                "original_max_position_embeddings": 512,
             },
         ),
-        (
-            "phimoe",
-            {"rope_scaling": LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.3}},
-        ),
+        # transformers never takes PhiMoE's long factors, so here they are the short ones.
+        ("phimoe", {"rope_scaling": LONGROPE | PHIMOE}),
         ("hunyuan_v1_dense", {"rope_scaling": NTK_ALPHA}),
         ("molmo2_text", {"rope_scaling": LINEAR, "rope_scaling_layers": [1]}),
         ("nanochat", {"rope_scaling": LINEAR}),
@@ -280,5 +287,8 @@ LINEAR = {"type": "linear", "factor": 4.0}
     ],
 )
 def test_keys_that_one_type_reads_in_its_own_way(model_type, keys, tmp_path):
-    outcome = judge(model_type, lambda defaults: defaults.update(keys), tmp_path)
-    assert outcome == ("right", "")
+    def change(defaults):
+        old_spelling(defaults)
+        defaults.update(keys)
+
+    assert judge(model_type, change, tmp_path) == ("right", "")

@@ -1,0 +1,145 @@
+"""Finds, in a model's file, the configuration of the part that is to be read."""
+
+import reprlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ropegen.errors import InputError
+from ropegen.models.families import FAMILIES
+from ropegen.models.normalising import config_class, declared_keys, normalise
+from ropegen.models.position_keys import SCALING_TABLES, describes_attention
+from ropegen.models.request import Request
+
+# Where wrappers keep their text model.
+TEXT_KEYS = ("text_config", "llm_config", "language_config")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A whole file, or a configuration nested in it, with its keys as they are written."""
+
+    keys: dict[str, Any]
+    model_type: Any
+    wrapper: "Part | None" = None
+    # Its key in the wrapper.
+    key: str = ""
+    # Its attribute in the wrapper's transformers configuration, if that builds it.
+    attribute: str | None = None
+    # Whether it is the wrapper's text model, which the wrapper's RoPE keys describe too.
+    is_text_model: bool = False
+
+    @property
+    def prefix(self) -> str:
+        """What goes before a key's name to give its path in the file."""
+        return f"{self.wrapper.prefix}{self.key}." if self.wrapper else ""
+
+    def as_type(self, model_type: str) -> "Part":
+        return replace(self, model_type=model_type, attribute=None)
+
+    def config(self, label: str) -> Any:
+        """Its transformers configuration, with any defaults that its wrapper gives."""
+        if self.wrapper is None or self.attribute is None:
+            keys = self.keys | {"model_type": self.model_type}
+            if _is_wrapper(self.model_type):
+                # These are its text model's, and the wrapper's class fails on them.
+                own = declared_keys(self.model_type)
+                keys = {k: keys[k] for k in keys if k in own or k not in SCALING_TABLES}
+            return normalise(keys, label)
+        nested = {self.key: self.keys} if self.keys else {}
+        wrapper = replace(self.wrapper, keys=self.wrapper.keys | nested)
+        return getattr(wrapper.config(label), self.attribute)
+
+
+def find_part(keys: dict[str, Any], request: Request) -> Part:
+    """The part that `--part` names, or else the text model."""
+    flags = request.flags
+    part = Part(keys, keys.get("model_type"))
+    for key in flags.part.split(".") if flags.part is not None else []:
+        part = _named_part(part, key, request)
+    if flags.model_type is None:
+        return _text_model(part, request)
+    if config_class(flags.model_type) is None:
+        raise InputError(
+            f"--model-type: transformers does not know {flags.model_type!r}; "
+            "use a type such as llama or deepseek_v3"
+        )
+    if not _is_wrapper(flags.model_type):
+        # The file's own type may be what fails, so it is the last resort.
+        part = _written_text_model(part) or _text_model(part, request)
+    return _text_model(part.as_type(flags.model_type), request)
+
+
+def _built_parts(model_type: Any) -> list[str]:
+    return list(getattr(config_class(model_type), "sub_configs", ()))
+
+
+def _is_wrapper(model_type: Any) -> bool:
+    return bool(_built_parts(model_type)) and model_type not in FAMILIES
+
+
+def _named_part(wrapper: Part, key: str, request: Request) -> Part:
+    is_text_model = key in TEXT_KEYS
+    keys = wrapper.keys.get(key)
+    if key in _built_parts(wrapper.model_type):
+        config = getattr(wrapper.config(request.label), key)
+        if config is not None:
+            part = Part(keys or {}, config.model_type, wrapper, key, key, is_text_model)
+            return _or_flat(part) if is_text_model else part
+    if not isinstance(keys, dict):
+        parts = [key for key, value in wrapper.keys.items() if isinstance(value, dict)]
+        raise request.refusal(
+            f"--part {key!r} is not a nested configuration; "
+            f"drop the flag, or use one of {reprlib.repr(parts)}"
+        )
+    return Part(keys, keys.get("model_type"), wrapper, key, None, is_text_model)
+
+
+def _text_model(part: Part, request: Request) -> Part:
+    while inner := _built_text_model(part, request) or _written_text_model(part):
+        part = inner
+    return part
+
+
+def _built_text_model(wrapper: Part, request: Request) -> Part | None:
+    """The part in which transformers finds the text model."""
+    if not _is_wrapper(wrapper.model_type):
+        return None
+    config = wrapper.config(request.label)
+    text = config.get_text_config(decoder=True)
+    for attribute in config.sub_configs:
+        inner: Any = getattr(config, attribute, None)
+        if _holds(inner, text):
+            # Some wrappers still load the key that their first checkpoints used.
+            written = (
+                key
+                for key in (attribute, *TEXT_KEYS)
+                if isinstance(wrapper.keys.get(key), dict)
+            )
+            key = next(written, attribute)
+            keys = wrapper.keys.get(key) or {}
+            return _or_flat(Part(keys, inner.model_type, wrapper, key, attribute, True))
+    return None
+
+
+def _holds(config: Any, text: Any) -> bool:
+    return config is text or any(
+        _holds(getattr(config, key, None), text)
+        for key in getattr(config, "sub_configs", ())
+    )
+
+
+def _or_flat(text: Part) -> Part:
+    """A wrapper with no nested text model may have that model's keys as its own."""
+    wrapper = text.wrapper
+    if wrapper and not text.keys and any(map(describes_attention, wrapper.keys)):
+        return wrapper.as_type(text.model_type)
+    return text
+
+
+def _written_text_model(wrapper: Part) -> Part | None:
+    for key in TEXT_KEYS:
+        keys = wrapper.keys.get(key)
+        if keys and isinstance(keys, dict):
+            model_type = keys.get("model_type") or wrapper.model_type
+            return Part(keys, model_type, wrapper, key, is_text_model=True)
+    return None

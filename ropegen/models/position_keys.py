@@ -1,0 +1,138 @@
+"""The keys that bear on positions, in the spellings that models' files use."""
+
+import re
+
+# Any key with one of these words must be followed, or be known not to matter.
+POSITION_WORD = re.compile(
+    r"rotar|(?<![a-z])(m|xd|no|long)?rope(?!r)|rope(?![a-z])(?<!europe)|yarn|ntk|alibi"
+    r"|theta|(?<![a-z])(nope|xpos|logn)(?![a-z])|position|mscale|inv_freq"
+    r"|pos_?(emb|enc|scal|interp)|freq_(base|scale)|beta_(fast|slow)"
+    r"|^(scaling_(factor|config|type)|llama_4_scaling|(low|high)_freq_factor)$",
+    re.IGNORECASE,
+)
+ROPE_WORD = re.compile(r"rotary|(?<![a-z])m?rope", re.IGNORECASE)
+# A key that names an addition to RoPE says nothing when it is false.
+ADDITION_WORD = re.compile(r"mrope|xdrope|3d|2d|ntk|yarn|scal|dynamic|long")
+# Keys and tables that belong to something other than the text model's attention.
+OTHER_PART = re.compile(
+    r"^(mm|vit|img|indexer|index|mtp)_|vision|visual|image|video|audio|speech|codec"
+    r"|projector|perceiver|resampler|quantization|^(id2label|label2id|auto_map)$"
+)
+
+# Tables whose keys count as the model's own.
+ATTENTION_TABLES = ("attn_config", "attention_config")
+SCALING_TABLES = ("rope_scaling", "rope_parameters")
+
+BASE = (
+    "rope_theta",
+    "global_rope_theta",
+    "rope_base",
+    "rope_embedding_base",
+    "rope_freq_base",
+    "rope_freq_constant",
+    "rope_global_base_freq",
+    "rotary_base",
+    "rotary_emb_base",
+    "rotary_embedding_base",
+    "rotary_theta",
+    "theta",
+)
+# The base of the sliding-window layers.
+LOCAL_BASE = (
+    "local_rope_theta",
+    "rope_base_local",
+    "rope_local_base_freq",
+    "rope_local_theta",
+    "swa_rope_theta",
+    "swa_rotary_base",
+)
+ROTATED_FRACTION = (
+    "partial_rotary_factor",
+    "rope_pct",
+    "rotary_emb_fraction",
+    "rotary_pct",
+    "rotary_percent",
+    "rotary_percentage",
+)
+ROTATED_COLUMNS = ("rotary_dim", "rope_dim", "rotary_emb_dim")
+IS_INTERLEAVED = (
+    "rope_interleave",
+    "rope_interleaved",
+    "rope_traditional",
+    "rotary_emb_interleaved",
+    "rotary_interleaved",
+)
+IS_HALF = ("is_neox_style", "rope_is_neox_style")
+# Keys that name the kind of position embedding, and the names that give a layout too.
+EMBEDDING_KIND = (
+    "pos_emb",
+    "position_embedding_type",
+    "position_embeddings_type",
+    "positional_embedding_type",
+)
+KIND_LAYOUTS = {"rope_gptj": "interleaved", "rope_gpt_neox": "half"}
+TURNS_ROPE_ON = (
+    "rope",
+    "rotary",
+    "use_pos_enc",
+    "use_rope",
+    "use_rotary",
+    "use_rotary_embedding",
+    "use_rotary_embeddings",
+    "use_rotary_pos_emb",
+)
+TURNS_ROPE_OFF = ("alibi", "use_alibi")
+# M-RoPE's keys, which belong in the scaling table; and others that only announce it.
+MROPE = ("mrope_section", "mrope_interleaved")
+HAS_AXES = ("rope_3d", "use_mrope", "xdrope_section")
+
+# Other spellings of the keys that size the heads and the context, the best first.
+SIZES = {
+    "hidden_size": ("n_embd", "d_model", "dim", "model_dim"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "head_dim": ("attention_head_dim", "kv_channels", "head_size", "d_head"),
+    "max_position_embeddings": (
+        "n_positions",
+        "max_seq_len",
+        "max_sequence_length",
+        "seq_length",
+        "max_context_length",
+        "context_length",
+        "n_ctx",
+        "model_max_length",
+        "max_trained_positions",
+    ),
+}
+
+# Keys that leave the rotation as it is, and what to tell the user about each.
+BESIDE_THE_ROTATION = {
+    **dict.fromkeys(
+        [
+            "global_nope",
+            "no_rope_layer_interval",
+            "no_rope_layers",
+            "nope_layer_interval",
+            "use_rope_layers",
+        ],
+        "picks the layers that rotate; use the variant in those alone",
+    ),
+    **dict.fromkeys(
+        ["llama_4_scaling", "llama_4_scaling_beta", "use_logn_attn"],
+        "scales the queries by position; the variant leaves that to the model",
+    ),
+    # These need no word: the columns that MLA does not rotate, the spacing of the
+    # positions that callers pass, and keys that their own models never read.
+    **dict.fromkeys(
+        ["qk_nope_head_dim", "position_id_per_seconds", "original_rope", "finetuned"],
+        "",
+    ),
+}
+
+
+def bears_on_positions(key: str) -> bool:
+    is_named = key in IS_HALF or POSITION_WORD.search(key)
+    return bool(is_named) and not OTHER_PART.search(key)
+
+
+def describes_attention(key: str) -> bool:
+    return key == "num_attention_heads" or key in (*BASE, *SCALING_TABLES, *SIZES)
