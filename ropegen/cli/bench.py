@@ -55,7 +55,7 @@ def bench(
     from ropegen.config import project as config
 
     if suite or not (config_path or config.nearest_pyproject()):
-        project = config.Project("the suite", Path(), ("metal", "cuda"), SUITE)
+        project = config.Project("the suite", Path(), ("metal", "cuda", "cpu"), SUITE)
     else:
         project = config.load(config_path)
     chosen = config.select(project.variants, names, project.source)

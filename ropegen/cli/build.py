@@ -31,7 +31,7 @@ from ropegen.errors import InputError
     type=float,
     multiple=True,
     metavar="N",
-    help="Positions to support. Repeatable.",
+    help="Positions to specialise for. Repeatable.",
 )
 @click.option("--base", type=float, help="The frequency base.  [default: 10000]")
 @click.option(
@@ -47,9 +47,10 @@ from ropegen.errors import InputError
 )
 @click.option(
     "--backend",
-    type=click.Choice(["metal", "cuda", "none"]),
+    type=click.Choice(["metal", "cuda", "cpu", "mlx", "none"]),
     multiple=True,
-    help="A kernel to emit. Repeatable.  [default: metal]",
+    metavar="[metal|cuda|cpu|mlx]",
+    help="Emit code for this; mlx is always there. Repeatable.  [default: metal, cpu]",
 )
 @click.option(
     "--out",

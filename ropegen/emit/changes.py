@@ -12,18 +12,16 @@ from ropegen.emit.render import render_folder
 from ropegen.errors import InputError
 
 # Shared files are known by name, so that a user's copy of one is never deleted.
-EARLIER_SHARED_FILES = {
+# When a release drops one, it goes here.
+RETIRED_FILES = {
     "_arguments.py",
     "_casts.py",
     "_frozen.py",
     "_fusion.py",
-    "_kernel.py",
     "_kernel_rules.py",
     "_layouts.py",
-    "_modules.py",
     "_norm.py",
     "_portable.py",
-    "_rotation.py",
     "_rows.py",
     "_table.py",
 }
@@ -67,9 +65,10 @@ def plan_changes(
     every_shared = shared(get_args(Backend))
     present = {f: text for f, text in every_shared.items() if f in folder.files}
     needed = shared(b for other in others.values() for b in other.backends)
-    if folder.outdated(present | needed):
-        for name in list(others):
-            stored = others.pop(name)
+    is_new_code = bool(folder.outdated(present | needed))
+    for name, stored in list(others.items()):
+        if is_new_code or not folder.is_one_build(name, stored.backends):
+            del others[name]
             built[name] = project if name in project.variants else stored
 
     # What a user's copy needs is not known, so it keeps whatever is there.
@@ -81,7 +80,7 @@ def plan_changes(
     own = folder.variant_files
     unused = [
         file
-        for file in sorted(every_shared.keys() | EARLIER_SHARED_FILES)
+        for file in sorted(every_shared.keys() | RETIRED_FILES)
         if file not in files and is_ours(file, folder.files.get(file, ""))
     ]
     unused += [

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 from ropegen.config.project import Project, Settings
 from ropegen.config.schema import parse
 from ropegen.emit.header import has_header, is_ours, was_made_with_flags
-from ropegen.emit.plan import table_module, variant_of
+from ropegen.emit.plan import kernel_files, shared_modules, table_module, variant_of
 from ropegen.errors import InputError
 
 # A folder that is a package already keeps its own.
 PACKAGE_FILE = "__init__.py"
+
+_STAMP = re.compile(r"^(?:STAMP = |// Stamp: )\W?(\w+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,13 @@ class Folder:
         text = self.files.get(file)
         return file == PACKAGE_FILE and text is not None and not has_header(text)
 
+    def is_one_build(self, name: str, backends: Sequence[str]) -> bool:
+        """Whether a variant's module quotes the stamp of each file that it uses."""
+        modules = [table_module(name), *shared_modules(backends)]
+        used = [*(f"{m}.py" for m in modules), *kernel_files(name, backends).values()]
+        stamps = (_STAMP.search(self.files.get(file, "")) for file in used)
+        return all(stamp and stamp[1] in self.files[f"{name}.py"] for stamp in stamps)
+
     def stored_project(self, name: str) -> Project:
         """The project that gives a variant again, from the constants in its module."""
         source, text = str(self.path / f"{name}.py"), self.files[f"{name}.py"]
@@ -77,6 +87,8 @@ class Folder:
             _, *backends = ast.literal_eval(constants["BACKENDS"])
         except (SyntaxError, ValueError, TypeError, KeyError, RecursionError):
             raise InputError(f"{source}: cannot read its SPEC and BACKENDS") from None
+        if "POSITION_LIMIT" not in constants:
+            backends.append("cpu")  # The first release always had that code.
         table = {"backends": backends, "variants": {name: spec}}
         settings = parse(Settings, table, source)
         from_flags = was_made_with_flags(text)

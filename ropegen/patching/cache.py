@@ -54,11 +54,11 @@ def cached_variant(spec: Spec, backend: str | None = None) -> ModuleType:
     Raises VerificationError if it cannot be built, and InputError if it cannot be kept.
     """
     backend = backend or best_backend()
-    if backend not in ("mlx", "cpu", "metal", "cuda"):
+    if backend not in get_args(Backend):
         raise ValueError(f"no backend {backend!r}; use mlx, cpu, metal or cuda")
     request = {
         "spec": spec.to_table(),
-        "backends": [backend] if backend in get_args(Backend) else [],
+        "backends": [] if backend == "mlx" else [backend],
         "device": mx.default_device().type.name,
     }
     key = _key(request)

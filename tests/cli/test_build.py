@@ -12,6 +12,8 @@ from support import ROOT, snapshot
 from ropegen.emit import render
 
 CONFIG = """\
+[tool.ropegen]
+backends = ["metal"]
 [tool.ropegen.variants.small]
 head_dim = 8
 max_len = 1000
@@ -42,10 +44,11 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_build_reports_parameters_error_and_place(ropegen_cli):
     result = ropegen_cli("build --head-dim 8 --head-dim 16 --max-len 1e2 --out out")
     assert result.exit_code == 0
-    line = r"rope_d16_l100: head_dim=16 max_len=100 .*; worst error \d.\de-0[78]; mlx on .PU, metal on (host emulation|Metal GPU)\n"
+    line = r"rope_d16_l100: head_dim=16 max_len=100 .*; worst error \d.\de-0[78]; mlx on .PU, metal on (host emulation|Metal GPU), cpu on CPU\n"
     assert re.search(line, result.output)
     assert {"rope_d8_l100.py", "rope_d16_l100.metal"} < {
         p.name for p in Path("out").iterdir()
@@ -92,7 +95,7 @@ def test_a_second_build_gives_the_same_bytes_and_touches_nothing(built, monkeypa
 
 
 def test_variants_already_in_the_folder_keep_working(ropegen_cli):
-    ropegen_cli("build --head-dim 8 --max-len 9 --no-verify")
+    ropegen_cli("build --head-dim 8 --max-len 9 --backend mlx --no-verify")
     flags = "--base 500 --layout interleaved --rotary-dim 4 --name mine --backend none"
     ropegen_cli(f"build --head-dim 8 --max-len 9 {flags} --no-verify")
     first, second = ropegen_cli("verify").output.splitlines()
@@ -112,7 +115,7 @@ def test_the_header_of_a_flag_build_holds_a_command_that_rebuilds_it(ropegen_cli
 def test_check_names_each_problem_and_writes_nothing(built):
     assert built("build --check").exit_code == 0
     edit(Path("pyproject.toml"), "variants.other", "variants.renamed")
-    edit(OUT / "small.metal", "int pairs = 4", "int pairs = 2")
+    edit(OUT / "small.metal", "a * c - b * s", "a * c + b * s")
     before, result = snapshot(Path()), built("build --check")
     assert result.exit_code == 1
     for state, name in [
@@ -128,7 +131,6 @@ def test_check_accepts_converted_line_ends(built):
     for path in OUT.iterdir():
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     assert built("build --check").exit_code == 0
-    assert built("verify").exit_code == 0
 
 
 def test_prune_deletes_our_orphans_alone(built):
@@ -159,15 +161,14 @@ def test_a_rebuild_within_the_second_is_not_hidden_by_bytecode(built):
 
 def test_verify_judges_the_files_on_disk(built):
     Path("pyproject.toml").unlink()
-    edit(
-        OUT / "small.metal", "namespace ropegen {", "// A remark.\nnamespace ropegen {"
-    )
-    assert built("verify generated").exit_code == 0
     edit(OUT / "small.metal", "a * c - b * s", "a * c + b * s")
+    edit(OUT / "other.metal", "namespace ropegen {", "// Hm.\nnamespace ropegen {")
+    for path in OUT.iterdir():
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     result = built("verify generated")
     assert result.exit_code == 1
     assert "small failed on backend metal" in result.output
-    assert "other: " in result.output
+    assert "other: " in result.output and "other failed" not in result.output
 
 
 def test_a_failed_verification_writes_nothing(built, monkeypatch):
@@ -176,13 +177,11 @@ def test_a_failed_verification_writes_nothing(built, monkeypatch):
     def faulty(project, name):
         files = render_variant(project, name)
         if name == "other":
-            files["other.metal"] = files["other.metal"].replace(
-                "a * s + b", "a * s - b"
-            )
+            files["other.py"] = files["other.py"].replace("a * sin + b", "a * sin - b")
         return files
 
     monkeypatch.setattr(render, "render_variant", faulty)
-    edit(Path("pyproject.toml"), "1000", "2000")
+    edit(Path("pyproject.toml"), '["metal"]', "[]")
     before = snapshot(OUT)
     assert built("build").exit_code == 1
     assert snapshot(OUT) == before
@@ -191,8 +190,8 @@ def test_a_failed_verification_writes_nothing(built, monkeypatch):
 def test_list(built):
     edit(Path("pyproject.toml"), "max_len = 64", "max_len = 128")
     small, other = built("list").output.splitlines()
-    assert re.match(r"small +31.2 KiB table +up to date +head_dim=8", small)
-    assert re.match(r"other +8.0 KiB table +stale", other)
+    assert re.match(r"small +24.1 KiB table +up to date +head_dim=8", small)
+    assert re.match(r"other +48.1 KiB table +stale", other)
 
 
 def test_the_header_says_which_frequencies_a_scaling_took(ropegen_cli):
@@ -208,7 +207,8 @@ def test_help_and_build_import_only_what_they_need(built):
     run = "import sys; from ropegen.cli import main; main({}, standalone_mode=False); print(*sys.modules)"
     light = set(python(run.format(["--help"])).stdout.split())
     assert "click" in light and not light & {"mlx", "black", "pydantic", "numpy"}
-    building = set(python(run.format(["build", "small"])).stdout.split())
+    command = ["build", "--head-dim=2", "--max-len=2", "--backend=mlx"]
+    building = set(python(run.format(command)).stdout.split())
     assert "mlx" in building and not building & {"transformers", "huggingface_hub"}
 
 
@@ -222,4 +222,4 @@ def test_this_repositorys_output_is_current_and_small(ropegen_cli):
         path.name: path.stat().st_size for path in (ROOT / "generated").glob("*.*")
     }
     assert sum(sizes.values()) < 2_000_000
-    assert sum(size for name, size in sizes.items() if "d128_l131072" in name) < 600_000
+    assert sum(size for name, size in sizes.items() if "d128_l131072" in name) < 700_000

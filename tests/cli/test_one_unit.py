@@ -1,17 +1,20 @@
 """A generated folder is one unit, whatever builds, releases and users have done to it."""
 
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import snapshot
+from support import assert_close, draw, snapshot
 
 from ropegen.emit import writer
+from ropegen.emit.loader import scratch_package
+from ropegen.verify.host.emulator import uncompiled
 
 OUT = Path("generated")
-FLAGS = "build --no-verify --head-dim 4 --max-len 9 --backend none"
+FLAGS = "build --no-verify --head-dim 4 --max-len 9 --backend mlx"
 CONFIG = """\
 [tool.ropegen]
 backends = []
@@ -61,6 +64,42 @@ def test_a_build_with_flags_also_rebuilds_the_configured_variants(built):
     append("small.py")
     assert "small" in reported(built(f"{FLAGS} --base 77 --name flagged"))
     assert snapshot(OUT) == before
+
+
+@pytest.mark.parametrize("file", ["_flagged_data.py", "flagged.metal"])
+def test_a_bad_merge_is_mended_from_the_module(built, file):
+    built(f"{FLAGS} --backend metal --name flagged --out branch --base 5")
+    built(f"{FLAGS} --backend metal --name flagged")
+    before = snapshot(OUT)
+    shutil.copy(Path("branch", file), OUT)
+    assert re.search(r"flagged .* stale ", built("list").output)
+    assert "flagged" in reported(built("build --no-verify"))
+    assert snapshot(OUT) == before
+
+
+def test_a_folder_from_the_first_release_migrates_with_one_build(ropegen_cli):
+    """That release wrote the archive, with `ropegen build` and then with these flags."""
+    flagged = "--head-dim 8 --max-len 9 --base 500 --layout interleaved --rotary-dim 4"
+    portable = "--head-dim 4 --max-len 9"  # And --backend none.
+    shutil.unpack_archive(Path(__file__).with_name("first_release.zip"))
+    names = ["configured", "flagged", "rope_d4_l9"]
+
+    def results():
+        with scratch_package(writer.read_folder(OUT).files) as load:
+            modules = map(load, names)
+            return [m.rope(draw(1, 2, 3, m.HEAD_DIM), 5) for m in modules]
+
+    with uncompiled():
+        before = results()
+    assert ropegen_cli("list").output.count(" stale ") == 3
+    result = ropegen_cli("build")
+    assert result.exit_code == 0 and result.output.count("worst error") == 3
+    with uncompiled():
+        for new, old in zip(results(), before, strict=True):
+            assert_close(new, old)
+    for flags in ("", f"{flagged} --name flagged", f"{portable} --backend cpu"):
+        ropegen_cli(f"build --no-verify --out fresh {flags}")
+    assert writer.read_folder(OUT).files == writer.read_folder(Path("fresh")).files
 
 
 def test_edits_outlive_the_build_of_another_variant(built):
@@ -118,6 +157,16 @@ def test_a_renamed_copy_is_the_users(built, original, copy):
     assert built("build --no-verify --prune").exit_code == 0
     assert built("build --check").exit_code == 0
     assert (OUT / copy).read_text() == text
+
+
+def test_a_copy_made_by_search_and_replace_is_the_users_too(built):
+    for file in ("flagged.py", "_flagged_data.py"):
+        text = (OUT / file).read_text().replace("flagged", "mine")
+        (OUT / file.replace("flagged", "mine")).write_text(text + "# Mine.\n")
+    append("__init__.py")
+    built("build --no-verify --prune")
+    assert [path.read_text()[-8:] for path in OUT.glob("*mine*")] == ["# Mine.\n"] * 2
+    assert not list(OUT.glob("*flagged*"))
 
 
 def test_a_copy_keeps_its_name_and_the_files_that_it_runs_on(built):

@@ -15,7 +15,7 @@ FIRST = "build --no-verify --head-dim 8 --max-len 9 --name v"
 SECOND = "build --no-verify --head-dim 4 --max-len 9 --name v --backend cuda --prune"
 
 
-@pytest.mark.parametrize("name", ["v.py", "v.metal", "V.py", "_table.py"])
+@pytest.mark.parametrize("name", ["v.py", "v.metal", "V.py", "_rotation.py"])
 def test_a_file_without_our_header_is_never_overwritten(ropegen_cli, name):
     OUT.mkdir()
     (OUT / name).write_text("mine = 1\n")

@@ -31,6 +31,7 @@ def first_build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache") / "new folder"
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as threads:
         patch.setenv("ROPEGEN_CACHE", str(folder))
+        patch.setenv("PATH", "")  # No compiler.
         return folder, list(threads.map(cached_variant, [SPEC] * 2, ["mlx"] * 2))
 
 
@@ -107,6 +108,7 @@ def test_a_damaged_entry_is_not_served(entry, no_builds, damage, name):
         cached_variant(SPEC, "mlx")
 
 
+@pytest.mark.slow
 def test_a_killed_build_and_a_damaged_entry_are_mended(entry, monkeypatch):
     before = snapshot(entry.parent)
     (entry / "cached.py").write_text("0")
