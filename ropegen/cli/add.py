@@ -31,7 +31,9 @@ from ropegen.errors import InputError
 )
 @click.option("--base", type=float, help="Override the frequency base.")
 @click.option(
-    "--model-type", metavar="TYPE", help="Read the model as this transformers type."
+    "--model-type",
+    metavar="TYPE",
+    help="Read the model as this transformers type or diffusers class.",
 )
 @click.option(
     "--part",
@@ -52,7 +54,8 @@ from ropegen.errors import InputError
 def add(model: str, config_path: Path | None, name: str | None, **flags: Any) -> None:
     """Add a model's variants to the configuration.
 
-    MODEL is a config.json, a folder (a model's or a LoRA adapter's) or a Hugging Face id.
+    MODEL is a config.json, a folder (a model's, a LoRA adapter's or a diffusers
+    pipeline's) or a Hugging Face id.
     """
     if importlib.util.find_spec("transformers") is None:
         raise InputError(

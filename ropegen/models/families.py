@@ -36,11 +36,18 @@ class Family:
     rope_switch: RopeSwitch | None = None
     # The base that the code uses, whatever the file says.
     fixed_base: float | None = None
+    # Whether it turns by an image's rows and columns. `quirks.py` says how.
+    is_vision_tower: bool = False
     note: str = ""
 
 
 PARTIAL_HEAD: Literal["partial_rotary_factor"] = "partial_rotary_factor"
 MLA_SLICE: Literal["qk_rope_head_dim"] = "qk_rope_head_dim"
+
+QWEN_VISION_TOWERS = """
+    qwen2_vl_vision qwen2_5_vl_vision qwen2_5_omni_vision_encoder qwen3_vl_vision
+    qwen3_vl_moe_vision qwen3_omni_moe_vision_encoder qwen3_5_vision qwen3_5_moe_vision
+"""
 
 _TYPES = {
     Family(): """
@@ -146,6 +153,7 @@ _TYPES = {
     Family(width_key=PARTIAL_HEAD, axes="alternating"): "neomme",
     Family(axes="other"): "hunyuan_vl_text",
     Family("interleaved", axes="other"): "ernie4_5_vl_moe_text",
+    Family(is_vision_tower=True): f"pixtral {QWEN_VISION_TOWERS}",
 }
 
 FAMILIES = {name: family for family, names in _TYPES.items() for name in names.split()}

@@ -140,6 +140,11 @@ def _written_text_model(wrapper: Part) -> Part | None:
     for key in TEXT_KEYS:
         keys = wrapper.keys.get(key)
         if keys and isinstance(keys, dict):
-            model_type = keys.get("model_type") or wrapper.model_type
+            # A tower's type, such as pixtral, says nothing of the text model beside it.
+            family = FAMILIES.get(str(wrapper.model_type))
+            is_tower = family and family.is_vision_tower
+            model_type = keys.get("model_type") or (
+                None if is_tower else wrapper.model_type
+            )
             return Part(keys, model_type, wrapper, key, is_text_model=True)
     return None

@@ -7,7 +7,7 @@ POSITION_WORD = re.compile(
     r"rotar|(?<![a-z])(m|xd|no|long)?rope(?!r)|rope(?![a-z])(?<!europe)|yarn|ntk|alibi"
     r"|theta|(?<![a-z])(nope|xpos|logn)(?![a-z])|position|mscale|inv_freq"
     r"|pos_?(emb|enc|scal|interp)|freq_(base|scale)|beta_(fast|slow)"
-    r"|^(scaling_(factor|config|type)|llama_4_scaling|(low|high)_freq_factor)$",
+    r"|^axes_(dim|len)|^(scaling_(factor|config|type)|llama_4_scaling|(low|high)_freq_factor)$",
     re.IGNORECASE,
 )
 ROPE_WORD = re.compile(r"rotary|(?<![a-z])m?rope", re.IGNORECASE)

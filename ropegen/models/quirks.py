@@ -11,6 +11,7 @@ from ropegen.config.scalings import LongRope
 from ropegen.config.spec import POSITION_LIMIT, Spec
 from ropegen.emit.frequencies import frequencies
 from ropegen.errors import InputError
+from ropegen.models.families import QWEN_VISION_TOWERS
 from ropegen.models.request import WRITE_IT_YOURSELF, Request
 from ropegen.models.rotation import Rotation
 
@@ -205,7 +206,58 @@ class PhiMoe(Quirks):
         return {}
 
 
-_QUIRKS = {
+class VisionTower(Quirks):
+    """transformers calls its RoPE "axial". Half of the pairs turn by row, half by column."""
+
+    # Patches along one side. Larger images work too.
+    MAX_LEN = 1024
+
+    def file_keys(self, keys: Keys) -> Keys:
+        table = keys.get("rope_parameters")
+        if isinstance(table, dict) and table.get("rope_type") == "axial":
+            return keys | {"rope_parameters": table | {"rope_type": "default"}}
+        return keys
+
+    def rotations(self, rotations: Rotations, config: Any) -> Rotations:
+        rotation = replace(rotations[""], context=self.MAX_LEN)
+        if rotation.parameters["rope_type"] == "axial":
+            rotation = rotation.with_parameters(rope_type="default")
+        return {"": rotation}
+
+
+class PixtralVision(VisionTower):
+    def file_keys(self, keys: Keys) -> Keys:
+        """Whole models use this type too, and it does not say how their text rotates."""
+        if "vision_config" in keys or (
+            "vocab_size" in keys and "patch_size" not in keys
+        ):
+            return keys | {"model_type": None}
+        return super().file_keys(keys)
+
+    def spec_changes(self, spec: Spec, config: Any, request: Request) -> Keys:
+        """One ladder is dealt out: rows take its even rungs, and columns its odd ones."""
+        if spec.scaling:
+            raise request.refusal(
+                f"rope_type: Pixtral's tower takes no scaling; {WRITE_IT_YOURSELF}"
+            )
+        ladder = [float(f) for f in frequencies(spec).inv_freq]
+        rows, columns = ladder[::2], ladder[1::2]
+        return _listed(rows + columns) | {"sections": [len(rows), len(columns)]}
+
+
+class QwenVision(VisionTower):
+    def spec_changes(self, spec: Spec, config: Any, request: Request) -> Keys:
+        return {"axes_dims": [spec.rotary_dim // 2] * 2}
+
+
+class Qwen2Vision(QwenVision):
+    def file_keys(self, keys: Keys) -> Keys:
+        """Its `hidden_size` is that of its output, and `embed_dim` its own."""
+        return super().file_keys(keys) | {"hidden_size": keys.get("embed_dim", 1280)}
+
+
+_QUIRKS: dict[str, Quirks] = {
+    **dict.fromkeys(QWEN_VISION_TOWERS.split(), QwenVision()),
     "deepseek_v2": DeepseekV2(),
     "deepseek_v4": DeepseekV4(),
     "esm": Esm(),
@@ -217,6 +269,8 @@ _QUIRKS = {
     "nomic_bert": NomicBert(),
     "olmo3": Olmo3(),
     "phimoe": PhiMoe(),
+    "pixtral": PixtralVision(),
+    "qwen2_vl_vision": Qwen2Vision(),
 }
 
 

@@ -25,6 +25,8 @@ class Rotation:
     context: int | None
     # The rotated width, where it is given in columns and not as a share.
     rotary_dim: int | None = None
+    # The columns of each position axis, where each has a ladder of its own.
+    axes_dims: tuple[int, ...] | None = None
     # A file can describe a layer type that the model has no layer of.
     is_used: bool = True
 

@@ -15,8 +15,10 @@ from ropegen.models.position_keys import bears_on_positions
 
 CONFIG = "config.json"
 ADAPTER = "adapter_config.json"
+# The folder in which a diffusers pipeline keeps its transformer.
+DIFFUSION_PART = "transformer"
 # What to look for in a folder, in order. params.json is Mistral's and Meta's own format.
-FILES = (CONFIG, ADAPTER, "params.json")
+FILES = (CONFIG, ADAPTER, "params.json", f"{DIFFUSION_PART}/{CONFIG}")
 MAX_DEPTH = 32
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -63,7 +65,9 @@ def _load_file(model: str) -> Source:
     keys = _parse(read_input(path), str(path))
     if path.name not in FILES:
         return Source(str(path), path.stem, keys)
-    return Source(str(path), path.parent.resolve().name, keys, path.parent)
+    folder = path.parent.resolve()
+    name = folder.parent.name if folder.name == DIFFUSION_PART else folder.name
+    return Source(str(path), name, keys, path.parent)
 
 
 def _base_model(adapter: Source) -> str:

@@ -61,6 +61,7 @@ def _spec(model: Model, rotation: Rotation, max_len: int, request: Request) -> S
         "max_len": max_len,
         "base": request.checked("rope_theta", base, Base),
         "layout": flags.layout or rotation.layout,
+        "axes_dims": rotation.axes_dims,
         "scaling": read_scaling(parameters, rotation.context, request),
     }
     if not flags.text_only:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ropegen.config.spec import Spec
-from ropegen.models import from_flags, from_transformers
+from ropegen.models import from_diffusers, from_flags, from_transformers
 from ropegen.models.following import follow_file
 from ropegen.models.normalising import quietly
 from ropegen.models.parts import Part, find_part
@@ -23,11 +23,16 @@ def read_specs(keys: dict[str, Any], request: Request) -> dict[str, Spec]:
             raise request.refusal(f"--ignore: there is no key {ignored!r}; check it")
         keys = remaining
     with quietly():
-        part = _respelt(find_part(keys, request))
-        stated = read_stated(part, request)
-        model = from_transformers.read_model(
-            part, stated, request
-        ) or from_flags.read_model(part, stated, request)
+        if from_diffusers.is_diffusers(keys, request):
+            part = Part(keys, model_type=None)
+            stated = read_stated(part, request)
+            model = from_diffusers.read_model(part, request)
+        else:
+            part = _respelt(find_part(keys, request))
+            stated = read_stated(part, request)
+            model = from_transformers.read_model(
+                part, stated, request
+            ) or from_flags.read_model(part, stated, request)
     specs = make_specs(follow_file(model, stated, request), request)
     quirks = quirks_of(part.model_type)
     for name, spec in specs.items():

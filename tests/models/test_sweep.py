@@ -228,7 +228,8 @@ def swept_types(with_wrappers):
             and not text.model_type.endswith(("_audio", "_vision", "_head"))
             and has_rotary_code(text)
         )
-        if model_type in FAMILIES or (
+        family = FAMILIES.get(model_type)
+        if (family and not family.is_vision_tower) or (
             is_text and (with_wrappers or type(text) is type(config))
         ):
             yield model_type
