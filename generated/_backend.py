@@ -3,14 +3,14 @@
 """Gives a fast forward function its traces, and its rules for MLX's transforms."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
 from ._rotation import Arrays, Call, Rotate
 
-STAMP = "10c3117bc3a7"
+STAMP = "4deb95f4bccc"
 
 
 class Backend(abc.ABC):
@@ -29,19 +29,28 @@ class Backend(abc.ABC):
     def is_worth_a_trace(self, x: mx.array) -> bool:
         return True
 
-    def trace(
-        self, apply: Callable[..., Any], ruled: Rotate, inputs: Sequence[Any]
-    ) -> Callable[..., Any]:
-        """`apply`, compiled: a replay skips all its Python, the checks included.
+    def replayable(self, apply: Callable[..., Any]) -> tuple[Any, Any]:
+        """A function that replays `apply`, and one that traces it for given inputs.
 
-        MLX never replays for a transform's arrays, but runs the Python again. So the
-        trace that is made here needs no rules, and only later runs are given them.
+        A replay skips all the Python, the checks included. It needs no rules, since MLX
+        never replays for a transform's arrays. For those, or with no trace, it raises.
         """
-        rotate: Rotate = self.forward
-        replay = mx.compile(lambda *inputs: apply(rotate, *inputs))
-        replay(*(x if x is None else mx.zeros(x.shape, x.dtype) for x in inputs))
-        rotate = ruled
-        return replay
+        blanks: list[mx.array | None] = []
+
+        @mx.compile
+        def replay(*inputs: Any) -> Any:
+            if not blanks:
+                raise LookupError("no trace fits")
+            return apply(self.forward, *inputs)
+
+        def trace(*inputs: mx.array | None) -> None:
+            blanks[:] = [x if x is None else mx.zeros(x.shape, x.dtype) for x in inputs]
+            try:
+                replay(*blanks)
+            finally:
+                blanks.clear()
+
+        return replay, trace
 
     def rotate(self, plain: Rotate, call: Call) -> Arrays:
         """`forward`, with the rules of `plain`, its equal."""

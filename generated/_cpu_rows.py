@@ -16,7 +16,7 @@ import mlx.core as mx
 from ._cpu_loops import fused
 from ._rotation import Arrays, Pair
 
-STAMP = "dede06b086d4"
+STAMP = "09f8bb584e3d"
 
 # Decoding walks forward, so look up this many positions at a time.
 _WINDOW = 128
@@ -62,7 +62,7 @@ class RowFinder:
             turns = self._find(at)
         else:
             turns = _merge([*mx.split(self._find(at), len(at))], self._shares)
-        return turns.reshape(-1, 1, seq, self._pairs)
+        return turns.reshape(len(turns) // seq, 1, seq, self._pairs)
 
     def run_from(self, start: int, seq: int) -> Arrays:
         """The prepared rows of consecutive positions."""
@@ -81,7 +81,8 @@ class RowFinder:
 
     def _find(self, positions: mx.array) -> mx.array:
         """Rows (count, 1, 1, pairs); NaN past the limit."""
-        rows = mx.take(self._table, _indices(positions.reshape(-1), *self._fields), 0)
+        indices = _indices(positions.reshape(positions.size), *self._fields)
+        rows = mx.take(self._table, indices, 0)
         if positions.size * self._pairs <= _FEW_PAIRS:
             return rows.prod(0)
         return _product(*mx.split(rows, len(rows))).squeeze(0)

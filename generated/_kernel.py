@@ -11,7 +11,7 @@ import mlx.core as mx
 from ._backend import Backend
 from ._rotation import Arrays, Call
 
-STAMP = "50baf3f9d9f6"
+STAMP = "7510e6c5884e"
 
 _THREADGROUP = 256
 # From this many tokens on, a thread applies its table rows to a run of several heads.
@@ -65,11 +65,14 @@ class Kernel(Backend):
         # Outputs are written in the caller's order, so that nothing need copy them.
         tokens_first = call.seq_axis not in (-2, 2) and not is_one_token
         step = int(at.size > (at.shape[-1] if source == "given" else 1))
-        sizes = [runs[0], heads[0], sum(heads[1:]), step, run, seq, int(tokens_first)]
-        factors = [abs(call.gain), call.gain, call.eps, call.weight_offset]
+        sizes = [heads[0], sum(heads[1:]), step, runs[0], run, seq, int(tokens_first)]
+        factors = (
+            [call.eps, call.weight_offset] if weights else [abs(call.gain), call.gain]
+        )
         settings = mx.array(sizes, mx.uint32), mx.array(factors, mx.float32)
         across = min(_THREADGROUP, 1 << (seq * self._lanes - 1).bit_length())
-        outputs: Arrays = self._entry(len(xs), bool(weights), source, is_one_token)(
+        flags = (is_one_token, bool(weights), bool(call.weight_offset))
+        outputs: Arrays = self._entry(len(xs), source, flags)(
             inputs=[*xs, *weights, *where, self._table, *settings],
             output_shapes=[
                 (batch, seq, count, width) if tokens_first else x.shape
@@ -81,11 +84,9 @@ class Kernel(Backend):
         )
         return [y.swapaxes(1, 2) for y in outputs] if tokens_first else outputs
 
-    def _entry(
-        self, count: int, has_norm: bool, source: str, is_one_token: bool
-    ) -> Any:
+    def _entry(self, count: int, source: str, flags: tuple[bool, bool, bool]) -> Any:
         """One call of the file's `rotate`. MLX binds only the strides that it names."""
-        key = (count, has_norm, source, is_one_token)
+        key, (is_one_token, has_norm, _) = (count, source, *flags), flags
         if key in self._entries:
             return self._entries[key]
         xs = ["q", "k"][:count]
@@ -104,7 +105,7 @@ class Kernel(Backend):
             for name in (names[0], names[-1])
         ]
         arguments += ["table, sizes, factors", f"q_out, {xs[-1]}_out"]
-        form = f"{is_one_token}, {has_norm}, ropegen::{source}".lower()
+        form = ", ".join([*map(str, flags), f"ropegen::{source}"]).lower()
         thread = _THREAD_POSITION[self._name]
         self._entries[key] = getattr(mx.fast, f"{self._name}_kernel")(
             name="_".join(map(str, ["rope", *key, self._stamp])),

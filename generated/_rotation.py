@@ -3,6 +3,7 @@
 """Checks a call, picks its backend and runs it."""
 
 import functools
+import math
 import operator
 import re
 import threading
@@ -12,13 +13,15 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import mlx.core as mx
 
-STAMP = "bd6c30423183"
+STAMP = "f87a09a993a8"
 
 Arrays: TypeAlias = Sequence[mx.array]
 Pair: TypeAlias = tuple[mx.array, mx.array]
+# The number of xs, then as in `Call`: seq_axis, gain, and for a norm, eps and weight_offset.
+Options: TypeAlias = tuple[Any, ...]
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
-_MAX_REPLAYS = 256
+_MAX_TRACES = 256
 
 
 class Call(NamedTuple):
@@ -36,8 +39,8 @@ class Call(NamedTuple):
     seq_axis: int
     # Scales the rotation. A negative one also reverses it.
     gain: float
-    eps: float
-    weight_offset: float
+    eps: float = 0.0
+    weight_offset: float = 0.0
 
     def split(self) -> list["Call"]:
         """A call for each of `xs`."""
@@ -73,67 +76,64 @@ class Rotation:
 
     def run(
         self,
-        xs: Arrays,
-        offset: int | mx.array,
-        positions: mx.array | None,
-        cos_sin: Pair | None,
-        seq_axis: int,
+        arrays: Sequence[Any],
+        offset: Any,
+        positions: Any,
+        cos_sin: Any,
         backend: str | None,
-        gain: float = 1.0,
-        weights: Sequence[mx.array | None] = (),
-        eps: float = 0.0,
-        weight_offset: float = 0.0,
+        options: Options,
     ) -> Any:
-        """The rotated `xs`, as a tuple. A call like an earlier one replays its trace."""
-        where: Any
+        """The rotated xs, as a tuple. `arrays` are the xs, then any norm weights."""
         if cos_sin is not None:
             form, where = "cos_sin", cos_sin
         elif positions is not None:
             form, where = "positions", (positions,)
         else:
-            form, where = "offset", (offset,)
-        options = (len(xs), len(weights), seq_axis, gain, eps, weight_offset)
+            form, where = "int" if type(offset) is int else "offset", (offset,)
+        # Decoding pays for each line here, so a call like an earlier one is replayed.
         key = None
         try:
-            q, at = xs[0], where[0]
-            kind = at.shape if type(at) is mx.array else type(at)
             device = backend or mx.default_device().type is mx.gpu
-            key = (q.shape, xs[-1].shape, q.dtype, form, kind, device, options)
-            replay, place, seq = self._thread.replays[key]
-        except (AttributeError, LookupError, TypeError):
-            pass  # A new call, or a bad one, whose fault the checks will name.
-        else:
-            return replay(*xs, *weights, *(place(at, seq) if kind is int else where))
-        if not isinstance(where, tuple | list) or (
-            form == "cos_sin" and len(where) != 2
-        ):
-            raise TypeError("cos_sin must be a pair of arrays, (cos, sin)")
-        return self._run_new(key, backend, form, options, [*xs, *weights, *where])
+            key = (arrays[0].shape, form, device, options)
+            replay, place, seq, _ = self._thread.traces[key]
+            return replay(*arrays, *(place(offset, seq) if form == "int" else where))
+        except (AttributeError, LookupError, TypeError, ValueError):
+            pass  # A new call, one under a transform, or one that the checks will refuse.
+        return self._run_new(key, self._backend(backend), form, options, arrays, where)
 
     def _run_new(
-        self, key: Any, name: str | None, form: str, options: Any, inputs: list[Any]
+        self,
+        key: Any,
+        backend: Any,
+        form: str,
+        options: Options,
+        arrays: Any,
+        where: Any,
     ) -> Any:
-        backend, (count, _, seq_axis, *_) = self._backend(name), options
-        seq = max(self._shape(x, seq_axis)[1] for x in inputs[:count])
+        lengths = {self._shape(x, options[1])[1] for x in arrays[: options[0]]}
+        seq, thread = max(lengths), vars(self._thread)
         # Every layer asks for the same offset, so keep the last one's arrays.
         keep = functools.lru_cache(maxsize=1)(functools.partial(self._place, backend))
-        place = vars(self._thread).setdefault("places", {}).setdefault(backend, keep)
-        if form == "offset" and not isinstance(inputs[-1], mx.array):
-            key = key if type(inputs[-1]) is int else None
-            offset = self._checked_int(inputs.pop(), seq)
-            form, inputs = "placed", [*inputs, *place(offset, seq)]
-        apply = functools.partial(self._apply, form, *options)
+        place = thread.setdefault("places", {}).setdefault(backend, keep)
+        where = where if isinstance(where, tuple | list) and where else [where]
+        if form in ("int", "offset") and not isinstance(where[0], mx.array):
+            key = key if form == "int" else None
+            form, where = "int", place(self._checked_int(where[0], seq), seq)
+        apply = functools.partial(self._apply, form, len(arrays), options)
         if backend is None:
-            return apply(self.plain, *inputs)
-        ruled = functools.partial(backend.rotate, self.plain)
-        if key is None or not backend.is_worth_a_trace(inputs[0]):
-            return apply(ruled, *inputs)
-        replay = backend.trace(apply, ruled, inputs)
-        replays = vars(self._thread).setdefault("replays", {})
-        if len(replays) >= _MAX_REPLAYS:
-            replays.clear()
-        replays[key] = replay, place, seq
-        return replay(*inputs)
+            return apply(self.plain, *arrays, *where)
+
+        # MLX keeps a function's traces for as long as it lives, so start afresh at times.
+        thread["misses"] = thread.get("misses", 0) % _MAX_TRACES + 1
+        if thread["misses"] == 1:
+            thread["traces"] = {}
+        outputs = apply(functools.partial(backend.rotate, self.plain), *arrays, *where)
+        if key and len(lengths) == 1 and backend.is_worth_a_trace(arrays[0]):
+            if key not in thread["traces"]:
+                replay, trace = backend.replayable(apply)
+                thread["traces"][key] = replay, place, seq, trace
+            thread["traces"][key][-1](*arrays, *where)
+        return outputs
 
     def _place(self, backend: Any, offset: int, seq: int) -> Arrays:
         start = mx.array([self._checked_int(offset, seq)])
@@ -142,26 +142,23 @@ class Rotation:
     def _apply(
         self,
         form: str,
-        count: int,
-        weight_count: int,
-        seq_axis: int,
-        gain: float,
-        eps: float,
-        weight_offset: float,
+        first_place: int,
+        options: Options,
         rotate: Rotate,
         *inputs: Any,
     ) -> tuple[mx.array, ...]:
         """Check `inputs`, which are the xs, the weights and then their places."""
-        xs, where = inputs[:count], inputs[count + weight_count :]
-        weights = [self._checked_weight(w) for w in inputs[count:][:weight_count]]
-        if not eps >= 0:
-            raise ValueError(f"eps must be zero or positive, not {eps!r}")
+        count, seq_axis, *_ = options
+        xs, where = inputs[:count], inputs[first_place:]
+        weights = [self._checked_weight(w) for w in inputs[count:first_place]]
         shapes = {self._shape(x, seq_axis) for x in xs}
-        where, rows = (where[:1], where[1:]) if form == "placed" else (where, ())
+        where, rows = (where[:1], where[1:]) if form == "int" else (where, ())
         for batch, seq in shapes:
             checked = self._checked_where(form, where, batch, seq)
         views = [_to_four_axes(x, seq_axis) for x in xs]
-        call = Call(views, weights, checked, rows, seq_axis, gain, eps, weight_offset)
+        call = Call(views, weights, checked, rows, *options[1:])
+        if not call.eps >= 0:
+            raise ValueError(f"eps must be zero or positive, not {call.eps!r}")
         if len(shapes) == 1 and all(x.size for x in xs):
             outputs = rotate(call)
         else:
@@ -242,6 +239,8 @@ class Rotation:
     def _checked_where(self, form: str, where: Any, batch: int, seq: int) -> Arrays:
         at, tokens = where[0], [(seq,), (1, seq), (batch, seq)]
         if form == "cos_sin":
+            if len(where) != 2:
+                raise TypeError("cos_sin must be a pair of arrays, (cos, sin)")
             shapes = [(*shape, self.pairs) for shape in tokens]
             _check_array(at, "cos", "floats", shapes)
             _check_array(where[1], "sin", "floats", [where[0].shape])
@@ -250,7 +249,7 @@ class Rotation:
             _check_array(at, "positions", "numbers", tokens + by_axis)
         else:
             _check_array(at, "offset", "integers", [(), (1,), (batch,)])
-            return [where[0].reshape(-1)]
+            return [at.reshape(at.size)]
         return [array.reshape((1, 1, *array.shape)[-3:]) for array in where]
 
 
@@ -271,7 +270,9 @@ def _to_four_axes(x: mx.array, seq_axis: int) -> mx.array:
     """A view of `x` as (batch, heads, seq, head_dim)."""
     axis = seq_axis % x.ndim
     x = x if axis == x.ndim - 2 else x.swapaxes(axis, -2)
-    return x.reshape(len(x) if axis else 1, -1, *x.shape[-2:]) if x.size else x
+    # With a -1 in the shape, MLX would add an operation even where nothing changes.
+    heads = math.prod(x.shape[1 if axis else 0 : -2])
+    return x.reshape(len(x) if axis else 1, heads, *x.shape[-2:])
 
 
 def _from_four_axes(y: mx.array, shape: tuple[int, ...], seq_axis: int) -> mx.array:

@@ -2,7 +2,7 @@
 // pythia_70m (0c26c210): head_dim=64 max_len=2048 base=10000.0 layout=half
 //   rotary_dim=16
 // Rebuild: ropegen build pythia_70m
-// Stamp: d0db9b40f727
+// Stamp: baf8991cf345
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -27,17 +27,18 @@ struct alignas(width * sizeof(T)) Packet {
   T at[width];
 };
 
-// cos and sin for a unit's pairs.
+// cos and sin for a unit's pairs. Each sine is still to be multiplied by `sign`.
 struct Turns {
   float cosine[width];
   float sine[width];
+  float sign = 1.0f;
 };
 
-inline float lane_value(float value, int lane_mask) {
+METAL_FUNC float lane_value(float value, int lane_mask) {
   return metal::simd_shuffle_xor(value, ushort(lane_mask));
 }
 
-inline float inverse_sqrt(float value) {
+METAL_FUNC float inverse_sqrt(float value) {
   return metal::precise::rsqrt(value);
 }
 
@@ -49,7 +50,7 @@ struct alignas(sizeof(T)) Unaligned {
 };
 
 template <typename T>
-inline bool load_packet(const device T* source, thread Packet<T>& packet) {
+METAL_FUNC bool load_packet(const device T* source, thread Packet<T>& packet) {
   const Unaligned<T> loaded = *(const device Unaligned<T>*)(source);
 #pragma clang loop unroll(full)
   for (int i = 0; i < width; i++) {
@@ -59,7 +60,7 @@ inline bool load_packet(const device T* source, thread Packet<T>& packet) {
 }
 
 template <typename Pointer, typename T>
-inline void load(Pointer source, int64_t stride, thread Packet<T>& packet) {
+METAL_FUNC void load(Pointer source, int64_t stride, thread Packet<T>& packet) {
   if (stride == 1 && load_packet(source, packet)) {
     return;
   }
@@ -70,11 +71,11 @@ inline void load(Pointer source, int64_t stride, thread Packet<T>& packet) {
 }
 
 // The first column of a unit's packet, for side 0 or 1.
-inline uint32_t column(uint32_t unit, int side) {
+METAL_FUNC uint32_t column(uint32_t unit, int side) {
   return unit * width < pairs ? unit * width + side * pairs : (2 * unit + side) * width;
 }
 
-inline Turns table_row(const device float* table, uint32_t row, uint32_t unit) {
+METAL_FUNC Turns table_row(const device float* table, uint32_t row, uint32_t unit) {
   const device Packet<float>* start =
       (const device Packet<float>*)(table) + 2 * (row * (pairs / width) + unit);
   const Packet<float> entries[2] = {start[0], start[1]};
@@ -88,7 +89,7 @@ inline Turns table_row(const device float* table, uint32_t row, uint32_t unit) {
 }
 
 // Angles add when `cos + i sin` multiply.
-inline Turns add_angles(Turns first, Turns second) {
+METAL_FUNC Turns add_angles(Turns first, Turns second) {
   Turns sum;
 #pragma clang loop unroll(full)
   for (int i = 0; i < width; i++) {
@@ -100,7 +101,7 @@ inline Turns add_angles(Turns first, Turns second) {
 
 // The table has a row for each value of each digit of a position's size.
 template <int source>
-inline Turns look_up(const device float* table, float position, uint32_t unit) {
+METAL_FUNC Turns look_up(const device float* table, float position, uint32_t unit) {
   // An invalid position becomes the one whose top digit is the row of NaN.
   const float size = metal::abs(position) < 16777216.0f ? metal::abs(position) : 16777216.0f;
   const uint32_t whole = static_cast<uint32_t>(size);
@@ -119,17 +120,14 @@ inline Turns look_up(const device float* table, float position, uint32_t unit) {
     }
     turns = add_angles(turns, small);
   }
-#pragma clang loop unroll(full)
-  for (int i = 0; i < width; i++) {
-    turns.sine[i] *= position < 0.0f ? -1.0f : 1.0f;
-  }
+  turns.sign = position < 0.0f ? -1.0f : 1.0f;
   return turns;
 }
 
 // `first` holds positions (axes, batch, seq), or cos (batch, seq, pairs) beside sin in
 // `second`. For one token they lie in rows, and `batch` is 0 if there is only one.
 template <bool one_token, int source, typename Pointer, typename Second>
-inline Turns token_turns(
+METAL_FUNC Turns token_turns(
     Pointer first, const constant int64_t* strides,
     Second second, const constant int64_t* second_strides,
     const device float* table, uint32_t batch, uint32_t token, uint32_t unit) {
@@ -157,9 +155,9 @@ inline Turns token_turns(
 // The grid is (token and lane, run of q's or k's heads, batch). q and k are (batch,
 // heads, seq, head_dim). For one token they lie in rows, and no strides are read.
 template <
-    bool one_token, bool normalise, int source,
+    bool one_token, bool normalise, bool offset_weights, int source,
     typename Input, typename Weight, typename First, typename Second, typename T>
-inline void rotate(
+METAL_FUNC void rotate(
     uint3 at,
     Input q, const constant int64_t* q_strides,
     Input k, const constant int64_t* k_strides,
@@ -169,16 +167,17 @@ inline void rotate(
     Second second, const constant int64_t* second_strides,
     const device float* table, const constant uint32_t* sizes, const constant float* factors,
     device T* q_out, device T* k_out) {
-  const uint32_t q_runs = sizes[0], batch_step = sizes[3];
+  const uint32_t batch_step = sizes[2], q_runs = sizes[one_token ? 0 : 3];
   const uint32_t run = one_token ? 1 : sizes[4], seq = one_token ? 1 : sizes[5];
   const bool tokens_first = !one_token && sizes[6] != 0;
-  const float cos_gain = factors[0], sin_gain = factors[1];
-  const float eps = factors[2], weight_offset = factors[3];
+  const float cos_gain = normalise ? 1.0f : factors[0], sin_gain = normalise ? 1.0f : factors[1];
+  const float eps = factors[0], weight_offset = factors[1]; // In their place, with the norm.
 
   const bool is_q = at.y < q_runs;
-  const uint32_t heads = sizes[is_q ? 1 : 2];
+  const uint32_t heads = sizes[is_q ? 0 : 1];
   const uint32_t first_head = (is_q ? at.y : at.y - q_runs) * run;
-  const uint32_t unit = at.x % lanes, token = one_token ? 0 : at.x / lanes, batch = at.z;
+  const uint32_t unit = one_token ? at.x : at.x % lanes;
+  const uint32_t token = one_token ? 0 : at.x / lanes, batch = at.z;
 
   const constant int64_t* strides = is_q ? q_strides : k_strides;
   const int64_t stride = one_token ? 1 : strides[3];
@@ -194,8 +193,8 @@ inline void rotate(
   }
 
   // What all the heads of a run share.
-  Turns turns = {};
   float scales[2 * width];
+  Turns turns;
   if (unit * width < pairs) {
     turns = token_turns<one_token, source>(
         first, first_strides, second, second_strides, table, batch * batch_step, token, unit);
@@ -207,7 +206,8 @@ inline void rotate(
       Weight weight = (is_q ? q_weight : k_weight) + column(unit, side) * step;
 #pragma clang loop unroll(full)
       for (int i = 0; i < width; i++) {
-        scales[side * width + i] = weight_offset + static_cast<float>(weight[i * step]);
+        const float scale = static_cast<float>(weight[i * step]);
+        scales[side * width + i] = offset_weights ? weight_offset + scale : scale;
       }
     }
   }
@@ -236,11 +236,13 @@ inline void rotate(
       values[i] *= normalise ? inverse_rms * scales[i] : 1.0f;
     }
     if (unit * width < pairs) {
-#pragma clang loop unroll(full)
+    const float cos_factor = cos_gain;
+      const float sin_factor = sin_gain * turns.sign;
+  #pragma clang loop unroll(full)
       for (int i = 0; i < width; i++) {
         const int one = i, other = one + width;
         const float a = values[one], b = values[other];
-        const float c = turns.cosine[i] * cos_gain, s = turns.sine[i] * sin_gain;
+        const float c = turns.cosine[i] * cos_factor, s = turns.sine[i] * sin_factor;
         values[one] = a * c - b * s;
         values[other] = a * s + b * c;
       }

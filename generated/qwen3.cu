@@ -2,7 +2,7 @@
 // qwen3 (feca88b3): head_dim=128 max_len=40960 base=1000000.0 layout=half
 //   rotary_dim=128
 // Rebuild: ropegen build qwen3
-// Stamp: 0fe92495b2e1
+// Stamp: 20f9ec58c223
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -27,10 +27,11 @@ struct alignas(width * sizeof(T)) Packet {
   T at[width];
 };
 
-// cos and sin for a unit's pairs.
+// cos and sin for a unit's pairs. Each sine is still to be multiplied by `sign`.
 struct Turns {
   float cosine[width];
   float sine[width];
+  float sign = 1.0f;
 };
 
 __device__ __forceinline__ uint3 position() {
@@ -121,10 +122,7 @@ __device__ __forceinline__ Turns look_up(const float* table, float position, uin
     }
     turns = add_angles(turns, small);
   }
-#pragma unroll
-  for (int i = 0; i < width; i++) {
-    turns.sine[i] *= position < 0.0f ? -1.0f : 1.0f;
-  }
+  turns.sign = position < 0.0f ? -1.0f : 1.0f;
   return turns;
 }
 
@@ -159,7 +157,7 @@ __device__ __forceinline__ Turns token_turns(
 // The grid is (token and lane, run of q's or k's heads, batch). q and k are (batch,
 // heads, seq, head_dim). For one token they lie in rows, and no strides are read.
 template <
-    bool one_token, bool normalise, int source,
+    bool one_token, bool normalise, bool offset_weights, int source,
     typename Input, typename Weight, typename First, typename Second, typename T>
 __device__ __forceinline__ void rotate(
     uint3 at,
@@ -171,16 +169,17 @@ __device__ __forceinline__ void rotate(
     Second second, const int64_t* second_strides,
     const float* table, const uint32_t* sizes, const float* factors,
     T* q_out, T* k_out) {
-  const uint32_t q_runs = sizes[0], batch_step = sizes[3];
+  const uint32_t batch_step = sizes[2], q_runs = sizes[one_token ? 0 : 3];
   const uint32_t run = one_token ? 1 : sizes[4], seq = one_token ? 1 : sizes[5];
   const bool tokens_first = !one_token && sizes[6] != 0;
-  const float cos_gain = factors[0], sin_gain = factors[1];
-  const float eps = factors[2], weight_offset = factors[3];
+  const float cos_gain = normalise ? 1.0f : factors[0], sin_gain = normalise ? 1.0f : factors[1];
+  const float eps = factors[0], weight_offset = factors[1]; // In their place, with the norm.
 
   const bool is_q = at.y < q_runs;
-  const uint32_t heads = sizes[is_q ? 1 : 2];
+  const uint32_t heads = sizes[is_q ? 0 : 1];
   const uint32_t first_head = (is_q ? at.y : at.y - q_runs) * run;
-  const uint32_t unit = at.x % lanes, token = one_token ? 0 : at.x / lanes, batch = at.z;
+  const uint32_t unit = one_token ? at.x : at.x % lanes;
+  const uint32_t token = one_token ? 0 : at.x / lanes, batch = at.z;
   // The grid is rounded up to whole blocks.
   if (token >= seq || first_head >= heads) {
     return;
@@ -200,9 +199,8 @@ __device__ __forceinline__ void rotate(
   }
 
   // What all the heads of a run share.
-  Turns turns = {};
   float scales[2 * width];
-  turns = token_turns<one_token, source>(
+  const Turns turns = token_turns<one_token, source>(
       first, first_strides, second, second_strides, table, batch * batch_step, token, unit);
   if (normalise) {
     const int64_t step = one_token ? 1 : (is_q ? q_weight_strides : k_weight_strides)[0];
@@ -211,7 +209,8 @@ __device__ __forceinline__ void rotate(
       Weight weight = (is_q ? q_weight : k_weight) + column(unit, side) * step;
 #pragma unroll
       for (int i = 0; i < width; i++) {
-        scales[side * width + i] = weight_offset + static_cast<float>(weight[i * step]);
+        const float scale = static_cast<float>(weight[i * step]);
+        scales[side * width + i] = offset_weights ? weight_offset + scale : scale;
       }
     }
   }
@@ -237,13 +236,15 @@ __device__ __forceinline__ void rotate(
     }
 #pragma unroll
     for (int i = 0; i < 2 * width; i++) {
-      values[i] *= normalise ? inverse_rms * scales[i] : 1.0f;
+      values[i] *= normalise ? scales[i] : 1.0f;
     }
+    const float cos_factor = cos_gain * inverse_rms;
+    const float sin_factor = sin_gain * inverse_rms * turns.sign;
 #pragma unroll
     for (int i = 0; i < width; i++) {
       const int one = i, other = one + width;
       const float a = values[one], b = values[other];
-      const float c = turns.cosine[i] * cos_gain, s = turns.sine[i] * sin_gain;
+      const float c = turns.cosine[i] * cos_factor, s = turns.sine[i] * sin_factor;
       values[one] = a * c - b * s;
       values[other] = a * s + b * c;
     }

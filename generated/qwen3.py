@@ -38,16 +38,16 @@ try:
     )
 
     for _file, _stamp in [
-        (_backend, "10c3117bc3a7"),
+        (_backend, "4deb95f4bccc"),
         (_cpu, "b2c50a965c05"),
         (_cpu_layouts, "62653ed4a2a5"),
         (_cpu_loops, "16a51fb400bd"),
         (_cpu_norm, "1375f3d180a9"),
-        (_cpu_rows, "dede06b086d4"),
-        (_kernel, "50baf3f9d9f6"),
-        (_modules, "350872e9e2c5"),
+        (_cpu_rows, "09f8bb584e3d"),
+        (_kernel, "7510e6c5884e"),
+        (_modules, "088f0ba80dd4"),
         (_qwen3_data, "d59d89489eb8"),
-        (_rotation, "bd6c30423183"),
+        (_rotation, "f87a09a993a8"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -115,10 +115,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "qwen3.metal", "6e5875f03b78", _ROWS, lanes=16, axes=1
+            "metal", "qwen3.metal", "ebc2911e8aba", _ROWS, lanes=16, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "qwen3.cu", "0fe92495b2e1", _ROWS, lanes=16, axes=1
+            "cuda", "qwen3.cu", "20f9ec58c223", _ROWS, lanes=16, axes=1
         ),
         "cpu": _cpu.Cpu(
             _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[8, 8, 8]
@@ -140,7 +140,7 @@ def rope(
 ) -> mx.array:
     """Rotate `x`, or with `inverse` undo that."""
     gain = _ROTATION.inverse_gain if inverse else 1.0
-    return _run((x,), offset, positions, cos_sin, seq_axis, backend, gain)[0]
+    return _run((x,), offset, positions, cos_sin, backend, (1, seq_axis, gain))[0]
 
 
 def rope_qk(
@@ -154,7 +154,7 @@ def rope_qk(
     backend: str | None = None,
 ) -> _Pair:
     """Rotate `q` and `k` together."""
-    return _run((q, k), offset, positions, cos_sin, seq_axis, backend)
+    return _run((q, k), offset, positions, cos_sin, backend, (2, seq_axis, 1.0))
 
 
 def norm_rope_qk(
@@ -172,8 +172,10 @@ def norm_rope_qk(
     backend: str | None = None,
 ) -> _Pair:
     """Apply RMSNorm, times `weight_offset + weight`, to each head; then rotate."""
-    norm = (q_weight, k_weight), float(eps), float(weight_offset)
-    return _run((q, k), offset, positions, cos_sin, seq_axis, backend, 1.0, *norm)
+    options = (2, seq_axis, 1.0, float(eps), float(weight_offset))
+    return _run(
+        (q, k, q_weight, k_weight), offset, positions, cos_sin, backend, options
+    )
 
 
 def shift(
@@ -185,7 +187,7 @@ def shift(
 ) -> mx.array:
     """Move every token of `x`, which is rotated already, by `offset` positions."""
     positions = _ROTATION.repeat(offset, x, seq_axis)
-    return _run((x,), 0, positions, None, seq_axis, backend)[0]
+    return _run((x,), 0, positions, None, backend, (1, seq_axis, 1.0))[0]
 
 
 def cos_sin(positions: mx.array) -> _Pair:

@@ -7,6 +7,7 @@ using ushort = unsigned short;
 using float16_t = host::Half;
 using bfloat16_t = host::BFloat;
 
+#define METAL_FUNC inline
 #define device
 #define constant
 #define thread

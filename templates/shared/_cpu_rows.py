@@ -60,7 +60,7 @@ class RowFinder:
             turns = self._find(at)
         else:
             turns = _merge([*mx.split(self._find(at), len(at))], self._shares)
-        return turns.reshape(-1, 1, seq, self._pairs)
+        return turns.reshape(len(turns) // seq, 1, seq, self._pairs)
 
     def run_from(self, start: int, seq: int) -> Arrays:
         """The prepared rows of consecutive positions."""
@@ -79,7 +79,8 @@ class RowFinder:
 
     def _find(self, positions: mx.array) -> mx.array:
         """Rows (count, 1, 1, pairs); NaN past the limit."""
-        rows = mx.take(self._table, _indices(positions.reshape(-1), *self._fields), 0)
+        indices = _indices(positions.reshape(positions.size), *self._fields)
+        rows = mx.take(self._table, indices, 0)
         if positions.size * self._pairs <= _FEW_PAIRS:
             return rows.prod(0)
         return _product(*mx.split(rows, len(rows))).squeeze(0)

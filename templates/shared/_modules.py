@@ -74,17 +74,15 @@ class RoPEBase(Module):
         inverse: bool = False,
         backend: str | None = None,
     ) -> mx.array:
-        rotation, y = self._rotation, x
-        if self._any_width and rotation.head_dim != x.shape[-1] >= self.dims:
-            padding = mx.zeros((*x.shape[:-1], rotation.head_dim - self.dims), x.dtype)
-            y = mx.concatenate([x[..., : self.dims], padding], -1)
-        gain = rotation.inverse_gain if inverse else 1.0
-        out: mx.array = rotation.run((y,), offset, positions, None, -2, backend, gain)[
-            0
-        ]
-        if y is x:
-            return out
-        return mx.concatenate([out[..., : self.dims], x[..., self.dims :]], -1)
+        rotation = self._rotation
+        options = (1, -2, rotation.inverse_gain) if inverse else (1, -2, 1.0)
+        if not (self._any_width and rotation.head_dim != x.shape[-1] >= self.dims):
+            x = rotation.run((x,), offset, positions, None, backend, options)[0]
+            return x
+        padding = mx.zeros((*x.shape[:-1], rotation.head_dim - self.dims), x.dtype)
+        head = mx.concatenate([x[..., : self.dims], padding], -1)
+        head = rotation.run((head,), offset, positions, None, backend, options)[0]
+        return mx.concatenate([head[..., : self.dims], x[..., self.dims :]], -1)
 
 
 class FrozenFrequencies(Module):
@@ -150,7 +148,9 @@ class RotaryEmbeddingBase(FrozenFrequencies):
         positions: mx.array | None = None,
         backend: str | None = None,
     ) -> tuple[mx.array, mx.array]:
-        q, k = self._rotation.run((q, k), offset, positions, None, -2, backend)
+        q, k = self._rotation.run(
+            (q, k), offset, positions, None, backend, (2, -2, 1.0)
+        )
         if self._matches:
             return q, k
         if self._matches is None:

@@ -1,0 +1,124 @@
+"""What a kernel call costs the host, and what it hands the GPU. No GPU is needed."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+from ropegen.verify.host.dispatch import launches, metal_dispatch, with_metal_graphs
+from ropegen.verify.host.emulator import uncompiled
+
+Q_HEADS, K_HEADS = 32, 8
+# As in a model, this many layers share each offset.
+LAYERS, STEPS, ROUNDS = 32, 4, 41
+OFFSETS: dict[str, Callable[[int], Any]] = {
+    "int": int,
+    "0-d array": mx.array,
+    "vector": lambda offset: mx.array([offset]),
+}
+
+Timed = Callable[[Any], object]
+
+
+@dataclass(frozen=True)
+class HostCost:
+    entry: str
+    offset: str
+    microseconds: float
+    # Of MLX's own call of the same kernel on the same arrays, with no checks or rules.
+    bare_microseconds: float
+    launches: int
+    bindings: int
+    threads: int
+
+
+def host_costs(variant: Any) -> list[HostCost]:
+    """For one token, of a variant whose `metal` backend has not been used yet."""
+    define, seen = mx.fast.metal_kernel, []
+
+    def recording(**definition: Any) -> Any:
+        def launch(**arguments: Any) -> Any:
+            seen.append((definition, arguments))
+            return define(**definition)(**arguments)  # type: ignore[operator]
+
+        return launch
+
+    costs = []
+    for (entry, call), form in itertools.product(_entries(variant).items(), OFFSETS):
+        offsets = [OFFSETS[form](step % variant.MAX_LEN) for step in range(STEPS)]
+        with mock.patch.object(mx.fast, "metal_kernel", recording), uncompiled():
+            count = len(launches(call, offsets[0]))
+        definition, arguments = seen[-1]
+        bare = _bare_launch(define(**definition), **arguments)
+        times = with_metal_graphs(functools.partial(_time, [call, bare], offsets))
+        dispatch = metal_dispatch(definition, arguments)
+        bindings = sum(p.is_buffer for p in dispatch.source.parameters)
+        threads = math.prod(dispatch.grid)
+        costs.append(
+            HostCost(entry, form, times[0], times[1], count, bindings, threads)
+        )
+    return costs
+
+
+def _entries(variant: Any) -> dict[str, Timed]:
+    q, k = (
+        mx.ones((1, n, 1, variant.HEAD_DIM), mx.bfloat16) for n in (Q_HEADS, K_HEADS)
+    )
+    w = mx.ones(variant.HEAD_DIM, mx.bfloat16)
+    mx.eval(q, k, w)
+    module, embedding = variant.RoPE(), variant.RotaryEmbedding()
+    return {
+        "rope_qk": lambda at: variant.rope_qk(q, k, at, backend="metal"),
+        "norm_rope_qk": lambda at: variant.norm_rope_qk(
+            q, k, w, w, 1e-6, at, backend="metal"
+        ),
+        "rope": lambda at: variant.rope(q, at, backend="metal"),
+        "RoPE": lambda at: module(q, at, backend="metal"),
+        "RotaryEmbedding": lambda at: embedding(q, k, at, backend="metal"),
+    }
+
+
+def _bare_launch(
+    kernel: Any,
+    inputs: list[mx.array],
+    output_shapes: Any,
+    grid: Any,
+    threadgroup: Any,
+    **_: Any,
+) -> Timed:
+    q, k, *rest = inputs
+    if len(output_shapes) == 1:
+        return lambda _: kernel(
+            inputs=[q, k, *rest],
+            output_shapes=[q.shape],
+            output_dtypes=[q.dtype],
+            grid=grid,
+            threadgroup=threadgroup,
+        )
+    return lambda _: kernel(
+        inputs=[q, k, *rest],
+        output_shapes=[q.shape, k.shape],
+        output_dtypes=[q.dtype, k.dtype],
+        grid=grid,
+        threadgroup=threadgroup,
+    )
+
+
+def _time(calls: list[Timed], offsets: list[Any]) -> list[float]:
+    """Each call's median, in microseconds, from rounds in which they take turns."""
+    steps = [offset for offset in offsets for _ in range(LAYERS)]
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, times in zip(calls, samples, strict=True):
+            start = time.perf_counter()
+            for offset in steps:
+                call(offset)
+            times.append((time.perf_counter() - start) / len(steps) * 1e6)
+    return [statistics.median(times) for times in samples]
