@@ -1,138 +1,95 @@
-"""Swaps generated variants into a loaded model."""
+"""`ropegen.patch`: reads a model, plans every change, and only then makes them."""
 
-import ast
-import functools
-import inspect
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
 
 from mlx.nn.layers.base import Module
 
-from ropegen.patching.probe import Probe, takes_offset
-
-ROPE_NAME = re.compile(r"(?<![a-z])rope|Rope|RoPE|[Rr]otary")
+from ropegen.patching.choosing import Chooser
+from ropegen.patching.classes import NOTES, become, restore, stock_class
+from ropegen.patching.finding import Place, is_rope, places
+from ropegen.patching.fusion import Fusion, Planner
+from ropegen.patching.reading import Reading, read_modules
+from ropegen.patching.swapping import Notes, check_calls, notes_for, swap
+from ropegen.patching.tracing import LeftAlone
 
 
 @dataclass
 class PatchReport:
-    # Module paths.
+    # The paths of the RoPE modules that call a variant.
     swapped: list[str] = field(default_factory=list)
-    # Module path -> reason.
+    # RoPE module's path -> why it does not.
     skipped: dict[str, str] = field(default_factory=dict)
+    # Attention module's path -> what became one call.
+    fused: dict[str, str] = field(default_factory=dict)
+    # Attention module's path -> why not.
+    unfused: dict[str, str] = field(default_factory=dict)
+    # Each rewritten method, as a unified diff.
+    diff: str = ""
 
 
-@dataclass(frozen=True)
-class _Site:
-    """A RoPE module, found at `container[key]` inside the module `owner`."""
+def patch(
+    model: Module, *variants: ModuleType, fuse: bool = True, backend: str | None = None
+) -> PatchReport:
+    """Make `model` rotate with generated code, wherever that gives the same results.
 
-    path: str
-    owner: Module
-    container: Any
-    key: str | int
-
-
-class _NoMatch(Exception):
-    """Why a module stays as it is."""
-
-
-def patch(model: Module, *variants: ModuleType) -> PatchReport:
-    """Replace each RoPE module of `model` with the variant that computes the same thing.
-
-    Modules that no variant matches are left alone. Raises ValueError if all are.
+    With no `variants`, those that it needs are built into the user's cache. With some,
+    only they are used, and ValueError is raised if none is of use. With `fuse`, each
+    attention block's rotations and per-head RMSNorms become one call. `backend` is
+    passed to every call. If this raises, the model is unchanged.
     """
-    if not variants or not all(hasattr(variant, "SPEC") for variant in variants):
-        raise TypeError(
-            "pass one or more generated modules: patch(model, generated.NAME)"
-        )
-    probes, report = [Probe(variant) for variant in variants], PatchReport()
-    for site in list(_find_sites(model, model, "")):
+    if not isinstance(model, Module):
+        raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
+    chooser, report = Chooser(variants, backend), PatchReport()
+    readings = read_modules(model, chooser.widths)
+    notes: dict[Place, Notes] = {}
+    for place, reading in readings.items():
         try:
-            site.container[site.key] = _replacement(site, probes)
-        except _NoMatch as reason:
-            report.skipped[site.path] = str(reason)
-        else:
-            report.swapped.append(site.path)
-    if not report.swapped:
-        first = next((f"{path}: {why}" for path, why in report.skipped.items()), None)
-        raise ValueError(
-            f"nothing was replaced: {first or 'the model holds no RoPE module'}. "
-            "`ropegen add MODEL` writes the variants that a model needs."
-        )
+            notes[place] = _notes(place, reading, chooser)
+        except LeftAlone as reason:
+            if NOTES in vars(place.module):  # An earlier patch stands.
+                notes[place] = vars(place.module)[NOTES]
+            else:
+                readings[place] = reason
+
+    blocks = [place for place in places(model) if not is_rope(place)]
+    fusions: dict[Place, Fusion] = {}
+    planner = Planner(readings, notes, chooser)
+    for block in blocks if fuse else ():
+        try:
+            if fusion := planner.plan(block.module):
+                fusions[block] = fusion
+        except LeftAlone as reason:
+            report.unfused[block.path] = str(reason)
+
+    report.swapped = [place.path for place in readings if place in notes]
+    report.skipped = {p.path: str(why) for p, why in readings.items() if p not in notes}
+    report.fused = {block.path: fusion.summary for block, fusion in fusions.items()}
+    report.diff = "".join(dict.fromkeys(d for f in fusions.values() for d in f.diffs))
+    if variants and not (notes or fusions):
+        raise ValueError(_why_nothing(report))
+
+    for block in blocks:
+        if stock_class(type(block.module)) is not type(block.module):
+            restore(block.module)
+    for place, swapped in notes.items():
+        swap(place.module, swapped)
+    for block, fusion in fusions.items():
+        for norm, norm_notes in fusion.norms:
+            vars(norm)[NOTES] = norm_notes
+        become(block.module, fusion.cls, tuple(fusion.uses) or None)
     return report
 
 
-def _find_sites(container: Any, owner: Module, prefix: str) -> Iterator[_Site]:
-    entries = container.items() if isinstance(container, dict) else enumerate(container)
-    for key, child in entries:
-        path = f"{prefix}{key}"
-        if isinstance(child, Module) and _is_rope(child, path):
-            yield _Site(path, owner, container, key)
-        elif isinstance(child, dict | list):
-            yield from _find_sites(
-                child, child if isinstance(child, Module) else owner, f"{path}."
-            )
+def _notes(place: Place, reading: Reading | LeftAlone, chooser: Chooser) -> Notes:
+    if isinstance(reading, LeftAlone):
+        raise reading
+    check_calls(place)
+    return notes_for(place.module, reading, chooser.bind(reading))
 
 
-def _is_rope(module: Module, path: str) -> bool:
-    """Named like one, and with no weights of its own, unlike a `RoPEAttention`."""
-    named = ROPE_NAME.search(type(module).__name__) or ROPE_NAME.search(
-        path.split(".")[-1]
+def _why_nothing(report: PatchReport) -> str:
+    reasons = (
+        f"{path}: {why}" for path, why in (report.skipped | report.unfused).items()
     )
-    has_layers = len(module.modules()) > 1  # type: ignore[no-untyped-call]
-    return bool(named) and not has_layers and "weight" not in module
-
-
-def _replacement(site: _Site, probes: list[Probe]) -> Module:
-    original = site.container[site.key]
-    variant = _best_match(original, probes, site.owner)
-    if takes_offset(original):
-        # Like the module that it replaces, it must take whatever width it is given.
-        replacement: Module = variant.RoPE(any_width=True)
-    else:
-        replacement = variant.RotaryEmbedding()
-    served = inspect.signature(replacement).parameters
-    unserved = inspect.signature(original).parameters.keys() - served.keys()
-    if passed := unserved & _keywords_passed_to_rope(inspect.getmodule(site.owner)):
-        raise _NoMatch(
-            f"the model calls it with {', '.join(sorted(passed))}, which no variant takes"
-        )
-    # Some models read `base`, `dims` and the like off the module. None is a parameter.
-    for name, value in {**vars(original), **original}.items():
-        if not hasattr(replacement, name):
-            object.__setattr__(replacement, name, value)
-    replacement.train(original.training)
-    return replacement
-
-
-def _best_match(module: Module, probes: list[Probe], owner: Module) -> Any:
-    mismatches, failure = {}, None
-    for probe in probes:
-        try:
-            mismatches[probe.variant] = probe.mismatch(module)
-        except Exception as error:  # noqa: BLE001 - someone else's code.
-            failure = f"calling it raised {type(error).__name__}: {error}"
-    matches = [variant for variant, mismatch in mismatches.items() if mismatch < 1]
-    if not matches:
-        tried = ", ".join(variant.__name__ for variant in mismatches)
-        raise _NoMatch(f"it rotates differently from {tried}" if tried else failure)
-    width = getattr(owner, "head_dim", None)
-    return min(matches, key=lambda v: (width != v.HEAD_DIM, -v.MAX_LEN, mismatches[v]))
-
-
-@functools.cache
-def _keywords_passed_to_rope(code: ModuleType | None) -> frozenset[str | None]:
-    """The keywords that a model's source passes to anything named like RoPE."""
-    try:
-        tree = ast.parse(inspect.getsource(code))  # type: ignore[arg-type]
-    except (OSError, TypeError):
-        return frozenset()
-    return frozenset(
-        keyword.arg
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call)
-        and re.fullmatch(r"(self\.)?(index_)?(rope|rotary_emb)", ast.unparse(node.func))
-        for keyword in node.keywords
-    )
+    return f"nothing was replaced: {next(reasons, 'the model holds no RoPE module')}"

@@ -1,83 +1,184 @@
-"""Finds out, by calling both, whether a RoPE module computes what a variant does."""
+"""Records how a model's code rotates, and judges specs against the record."""
 
-import copy
-import inspect
+import bisect
+import contextlib
 import math
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
+from mlx.nn.layers.base import Module
 
 from ropegen.config.spec import Spec
-from ropegen.verify.case import to_numpy
-from ropegen.verify.oracle import Oracle
+from ropegen.patching.classes import stock_copy
+from ropegen.patching.tracing import Graph, LeftAlone, run, trace
+from ropegen.verify.oracle import Floats, Ints, Oracle
 
 # A module's float32 angles are out by a share of their size. Judging each pair by its
 # own angle keeps the lowest frequencies as visible as the highest.
 ANGLE_NOISE = 2e-5
 VALUE_NOISE = 4e-6
-# A module with no offset argument is probed this far from position 0.
-MAX_PROBED_LENGTH = 2048
+# Longer inputs are traced, but not evaluated.
+MAX_EVALUATED_LENGTH = 2**14
+
+# How a call is told where its tokens are: by an offset, by an array of positions, or
+# not at all, so that they start at 0.
+Placing = Literal["offset", "positions", "start"]
 
 
-def takes_offset(module: Any) -> bool:
-    """True for `module(x, offset)`, false for the generic `module(q, k)`."""
-    return list(inspect.signature(module).parameters)[1:2] == ["offset"]
+@dataclass(frozen=True)
+class Rotator:
+    """Code under test: `call(module, x, where)` gives one or more rotated copies of x."""
+
+    module: Module
+    call: Callable[[Any, mx.array, Any], Sequence[mx.array]]
+    placing: Placing
+    # Whether the code takes one array, and not q and k.
+    is_single: bool = False
+    # Positions have the last `rank` axes of (axes, batch, seq).
+    rank: int = 2
+    axes: int = 1
+
+    def graph(
+        self, shape: tuple[int, ...], where: Any, dtype: Any = mx.float32
+    ) -> Graph:
+        function, arrays = self._bound(where)
+        return trace(function, mx.zeros(shape, dtype), *arrays)
+
+    def outputs(self, x: Floats, where: Any) -> list[Floats]:
+        function, arrays = self._bound(where)
+        return run(function, mx.array(x.astype(np.float32)), *arrays)
+
+    def _bound(self, where: Any) -> tuple[Callable[..., Any], list[mx.array]]:
+        # A copy, as a call may change a module's cache.
+        module = stock_copy(self.module)
+        if isinstance(where, np.ndarray):
+            return lambda x, at: self.call(module, x, at), [mx.array(where, mx.int32)]
+        return lambda x: self.call(module, x, where), []
+
+    def from_start(self, length: int) -> Any:
+        """The `where` for one row of tokens from position 0."""
+        if self.placing != "positions":
+            return 0
+        return self.ranked(np.tile(np.arange(length), (self.axes, 1, 1)))
+
+    def ranked(self, positions: Ints) -> Ints:
+        return np.asarray(positions[(0,) * (3 - self.rank)])
 
 
-class Probe:
-    """One variant's answers to inputs that reveal a rotation."""
+@dataclass(frozen=True)
+class _Sample:
+    x: Floats
+    # (1 or axes, 1 or batch, seq)
+    positions: Ints
+    outputs: list[Floats]
 
-    def __init__(self, variant: Any) -> None:
-        self.variant = variant
-        self._oracle = Oracle(Spec.model_validate(variant.SPEC))
-        self._answers: dict[tuple[int, int], tuple[mx.array, Any, Any]] = {}
 
-    def mismatch(self, module: Any) -> float:
+class Record:
+    """A rotator's answers to inputs that reveal a rotation, wherever it runs."""
+
+    def __init__(self, rotator: Rotator, spec: Spec) -> None:
+        """`spec` gives the width and the pairs to try."""
+        self._rotator, self._spec = rotator, spec
+        self._samples: list[_Sample] = []
+        for shape, where in self._trials():
+            self._try(shape, where)
+        if rotator.placing != "positions":
+            self._try_lengths()
+
+    def mismatch(self, spec: Spec) -> float:
         """The largest difference, in units of float32 noise: under 1 is a match."""
-        max_len = self.variant.MAX_LEN
-        # A copy, as a call may change a module's cache. On the CPU, where sin is precise.
-        module = copy.deepcopy(module)
-        with mx.stream(mx.cpu):
-            if not takes_offset(module):
-                x = self._answer(0, length := min(max_len, MAX_PROBED_LENGTH))[0]
-                q, k = module(x, x)
-                return max(self._difference(y, 0, length) for y in (q, k))
-            length = min(2, max_len)
-            offsets = {min(4**n - 1, max_len - length) for n in range(14)}
-            return max(
-                self._difference(
-                    module(self._answer(at, length)[0], offset=at), at, length
-                )
-                for at in sorted(offsets)
-            )
-
-    def _difference(self, output: mx.array, offset: int, length: int) -> float:
-        x, expected, noise = self._answer(offset, length)
-        if output.shape != x.shape:
+        if spec.rotary_dim > self._spec.head_dim or self._rotator.axes not in (
+            1,
+            spec.axes,
+        ):
             return math.inf
-        differences = np.abs(to_numpy(output) - expected) / noise
-        return float(np.nan_to_num(differences, nan=math.inf).max())
+        oracle = Oracle(spec)
+        return max((_difference(oracle, s) for s in self._samples), default=0.0)
 
-    def _answer(self, offset: int, length: int) -> tuple[mx.array, Any, Any]:
-        """The input, the variant's output, and the noise allowed in each element."""
-        if (offset, length) not in self._answers:
-            x = self._input(length)
-            expected = to_numpy(self.variant.rope(x, offset, backend="mlx"))
-            positions = offset + np.arange(length).reshape(1, 1, -1)
-            angles = np.abs(self._oracle.angles(x.shape, positions))
-            drift = ANGLE_NOISE * self._oracle.attention_factor * angles
-            noise = self._oracle.per_column(to_numpy(x), drift)
-            noise += VALUE_NOISE * np.abs(expected) + 1e-30
-            self._answers[offset, length] = (x, expected, noise)
-        return self._answers[offset, length]
+    def _trials(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+        rotator, width = self._rotator, self._spec.head_dim
+        starts = [0, *(4**n - 3 for n in range(1, 13)), -5]
+        if rotator.placing == "positions":
+            scattered = np.random.default_rng(0).integers(0, 3, (rotator.axes, 2, 3))
+            yield from (
+                ((2, 2, 3, width), rotator.ranked(s + scattered)) for s in starts
+            )
+            yield (2, 2, 3, width), rotator.ranked(scattered[:, :1])
+            yield (2, 2, 1, width), rotator.ranked(9 + scattered[..., :1])
+            return
+        for shape in [(1, 2, 3, width), (2, 3, width), (1, 2, 2, 3, width)]:
+            yield shape, 0
+        if rotator.placing == "offset":
+            yield from (((1, 2, 3, width), start) for start in starts)
+            yield from (
+                ((2, 2, 1, width), at) for at in (9, np.array(9), np.array([9]))
+            )
+            yield from (((2, 2, seq, width), np.array([6, 41])) for seq in (1, 3))
 
-    def _input(self, length: int) -> mx.array:
-        """Two heads, each with one member of every pair at 0: sin then stands alone."""
-        spec = self._oracle.spec
-        columns = np.arange(spec.head_dim)
-        side = columns % 2 if spec.layout == "interleaved" else columns // spec.pairs
-        is_set = np.stack([side == 0, side == 1]) | (columns >= spec.rotary_dim)
-        # Each column has its own value, so that one taken for another shows.
-        heads = (is_set * (1 + columns / spec.head_dim)).astype(np.float32)
-        return mx.array(np.repeat(heads[None, :, None], length, axis=2))
+    def _try(self, shape: tuple[int, ...], where: Any) -> None:
+        positions = np.asarray(where)
+        if self._rotator.placing != "positions":
+            positions = positions.reshape(-1, 1) + np.arange(shape[-2])
+        positions = positions.reshape((1, 1, *positions.shape)[-3:])
+        x = _revealing_input(self._spec, shape)
+        # A call that reads an array's values cannot be traced, but it may still run.
+        with contextlib.suppress(Exception):
+            graph = self._rotator.graph(shape, where)
+            if not graph.reaches(positions.min(), positions.max()):
+                return
+        try:
+            outputs = self._rotator.outputs(x, where)
+        except Exception:  # noqa: BLE001 - where stock does not run, nothing is owed.
+            return
+        if all(output.shape == x.shape for output in outputs):
+            self._samples.append(_Sample(x, positions, outputs))
+
+    def _try_lengths(self) -> None:
+        """Evaluate each length at which the recorded operations change."""
+        width = self._spec.head_dim
+
+        def recipe(length: int) -> tuple[Any, ...] | None:
+            try:
+                return self._rotator.graph((1, 2, length, width), 0).recipe()
+            except Exception:  # noqa: BLE001 - longer than its tables.
+                return None
+
+        known = {recipe(3)}
+        for rung in (4**n for n in range(2, 13)):
+            length = rung
+            if (found := recipe(length)) is None:
+                below = range(rung // 4, rung)
+                failing = bisect.bisect(below, False, key=lambda n: recipe(n) is None)
+                found = recipe(length := below[max(failing - 1, 0)])
+            if found not in known:
+                if length > MAX_EVALUATED_LENGTH:
+                    raise LeftAlone("what it computes changes with the length")
+                self._try((1, 2, length, width), 0)
+                known.add(found)
+            if length < rung:
+                return
+
+
+def _revealing_input(spec: Spec, shape: tuple[int, ...]) -> Floats:
+    """Two heads, each with one member of every pair at 0: sin then stands alone."""
+    columns = np.arange(spec.head_dim)
+    side = columns % 2 if spec.layout == "interleaved" else columns // spec.pairs
+    is_set = np.stack([side == 0, side == 1]) | (columns >= spec.rotary_dim)
+    # Each column has its own value, so that one taken for another shows.
+    heads = (is_set * (1 + columns / spec.head_dim)).astype(np.float32)
+    return np.broadcast_to(heads[:, None], shape).astype(np.float64)
+
+
+def _difference(oracle: Oracle, sample: _Sample) -> float:
+    x, positions = sample.x, sample.positions
+    axes = oracle.pair_axes * (len(positions) > 1)
+    angles = np.moveaxis(positions[axes], 0, -1) * oracle.inv_freq
+    angles = np.expand_dims(angles, tuple(range(1, x.ndim - 2)))
+    expected = oracle.rotate(x, angles, oracle.attention_factor)
+    drift = ANGLE_NOISE * oracle.attention_factor * np.abs(angles)
+    noise = oracle.per_column(x, drift) + VALUE_NOISE * np.abs(expected) + 1e-30
+    differences = np.abs(np.stack(sample.outputs) - expected) / noise
+    return float(np.nan_to_num(differences, nan=math.inf).max())

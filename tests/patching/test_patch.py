@@ -1,17 +1,27 @@
-"""`ropegen.patch`, on tiny random mlx-lm models."""
+"""`ropegen.patch`: its arguments, its report, and the variants that it takes."""
 
-import copy
-import importlib
-import inspect
+import subprocess
+import sys
+import types
 
 import mlx.core as mx
 import pytest
 from mlx import nn
-from mlx.utils import tree_flatten
-from support import YARN, assert_close, draw, render
+from mlx_lm.generate import BatchGenerator
+from mlx_lm.models.cache import make_prompt_cache
+from patching_support import (
+    change,
+    holder,
+    operations,
+    patched,
+)
+from support import ROOT, draw, render
+from tiny_lm import LONGROPE, logits, tiny_model
 
 import ropegen
 from ropegen.emit.loader import scratch_package
+
+pytestmark = pytest.mark.usefixtures("quick_variants")
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -20,199 +30,134 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1.0] * 8,
-    "long_factor": [1.0 + i for i in range(8)],
-    "original_max_position_embeddings": 256,
-}
-MLA_YARN = {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}
-SIZES = {"head_dim": 16, "max_len": 1024}
+SIZES = {"head_dim": 16, "max_len": 16}
 VARIANTS = {
     "plain": SIZES,
     "slow": {**SIZES, "base": 1e6},
-    "woven": {**SIZES, "layout": "interleaved"},
-    "partial": {**SIZES, "rotary_dim": 8},
-    "woven_partial": {**SIZES, "rotary_dim": 8, "layout": "interleaved"},
     # Differs from "slow" only in its lowest frequencies.
     "llama3": {**SIZES, "base": 1e6, "scaling": LLAMA3},
-    "yarn": {**SIZES, "scaling": YARN},
-    "longrope": {**SIZES, "scaling": LONGROPE},
-    "mla": {
-        "head_dim": 8,
-        "max_len": 1024,
-        "layout": "interleaved",
-        "scaling": MLA_YARN,
-    },
-}
-COMMON = {
-    "vocab_size": 50,
-    "hidden_size": 64,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "rms_norm_eps": 1e-5,
-    "layer_norm_eps": 1e-5,
-    "rope_theta": 10000.0,
-    "max_position_embeddings": 1024,
-    "tie_word_embeddings": True,
-    "attention_bias": False,
-}
-MLA = {
-    "num_key_value_heads": 4,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 8,
-    "v_head_dim": 8,
-    "q_lora_rank": 16,
-    "kv_lora_rank": 16,
-    "first_k_dense_replace": 2,
-    "rope_scaling": {**MLA_YARN, "type": "yarn"},
-}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-# Each family's own keys, and the variants that its layers should get.
-FAMILIES = {
-    "llama": ({"rope_theta": 1e6, "rope_scaling": LLAMA3}, {"llama3"}),
-    "qwen2": ({"rope_scaling": YARN}, {"yarn"}),
-    "qwen3": ({"rope_theta": 1e6}, {"slow"}),
-    "gemma": ({}, {"plain"}),
-    "gemma2": ({}, {"plain"}),
-    "gemma3_text": (
-        {"rope_theta": 1e6, "sliding_window_pattern": 2},
-        {"plain", "slow"},
-    ),
-    "deepseek_v2": (MLA, {"mla"}),
-    "deepseek_v3": (MLA, {"mla"}),
-    "phi": ({"partial_rotary_factor": 0.5}, {"partial"}),
-    "phi3": (
-        {
-            "rope_scaling": {**LONGROPE, "type": "longrope"},
-            "original_max_position_embeddings": 256,
-        },
-        {"longrope"},
-    ),
-    "gpt_neox": (
-        {"rotary_emb_base": 10000, "rotary_pct": 0.5, "num_key_value_heads": 4},
-        {"partial"},
-    ),
-    "stablelm": ({"partial_rotary_factor": 0.5, "use_qkv_bias": False}, {"partial"}),
-    "glm4": ({"partial_rotary_factor": 0.5}, {"woven_partial"}),
-    "cohere": ({}, {"woven"}),
-    "starcoder2": ({}, {"plain"}),
-    "olmo2": ({}, {"plain"}),
-    "mixtral": (EXPERTS, {"plain"}),
-    "smollm3": ({"no_rope_layer_interval": 2}, {"plain"}),
+    "woven_partial": {**SIZES, "rotary_dim": 8, "layout": "interleaved"},
+    # Equal to "plain", but only as far as max_len.
+    "short": {**SIZES, "scaling": LONGROPE},
 }
 
 
 @pytest.fixture(scope="module")
 def built():
     with scratch_package(render(VARIANTS, ["metal"])) as load:
-        yield {name: load(name) for name in VARIANTS}
+        yield types.SimpleNamespace(**{name: load(name) for name in VARIANTS})
 
 
-def tiny_model(family):
-    module = importlib.import_module(f"mlx_lm.models.{family}")
-    mx.random.seed(0)
-    return module.Model(
-        module.ModelArgs.from_dict(
-            {"model_type": family, **COMMON, **FAMILIES[family][0]}
-        )
-    )
+def test_the_report():
+    _, report = patched(tiny_model("qwen3"))
+    blocks = [f"model.layers.{n}.self_attn" for n in range(3)]
+    assert report.swapped == [f"{block}.rope" for block in blocks]
+    assert report.fused == dict.fromkeys(blocks, "norm_rope_qk: q_norm, k_norm, rope")
+    assert not report.skipped and not report.unfused
+    assert report.diff.count("+++ mlx_lm.models.qwen3.Attention.__call__") == 1
+    assert "-        keys = self.rope(keys)\n" in report.diff
 
 
-def logits(model):
-    """A prefill and then a decode step."""
-    from mlx_lm.models.cache import make_prompt_cache
-
-    cache, tokens = make_prompt_cache(model), mx.arange(26).reshape(2, 13)
-    return mx.concatenate(
-        [model(tokens[:, :12], cache=cache), model(tokens[:, 12:], cache=cache)], 1
-    )
+def test_a_layer_without_rope_is_reported():
+    _, report = patched(tiny_model("smollm3", no_rope_layer_interval=2))
+    assert (len(report.swapped), len(report.fused)) == (2, 2)
+    assert "does not rotate" in report.skipped["model.layers.1.self_attn.rope"]
+    assert "does not rotate" in report.unfused["model.layers.1.self_attn"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_patched_model_gives_the_same_logits(built, family):
-    model = tiny_model(family)
-    expected, names = logits(model), [
-        name for name, _ in tree_flatten(model.parameters())
-    ]
-    report = ropegen.patch(model, *built.values())
-    modules = dict(model.named_modules())
-    homes = {inspect.getmodule(modules[path]) for path in report.swapped}
-    assert homes == {built[name] for name in FAMILIES[family][1]}
-    assert len(report.skipped) == (family == "smollm3")
-    assert len(report.swapped) + len(report.skipped) == 2
-    assert names == [name for name, _ in tree_flatten(model.parameters())]
-    assert (
-        mx.abs(logits(copy.deepcopy(model)) - expected).max()
-        < 1e-4 * mx.abs(expected).max()
-    )
-
-
-def holder(**modules):
-    model = nn.Module()
-    for name, module in modules.items():
-        setattr(model, name, module)
-    return model
-
-
-def test_an_unmatched_module_is_left_alone_and_reported(built):
-    other = nn.RoPE(16, base=10010)
-    model = holder(rope=nn.RoPE(16), more=[{"index_rope": other}])
-    report = ropegen.patch(model, built["plain"])
-    assert report.swapped == ["rope"]
-    assert "rotates differently" in report.skipped["more.0.index_rope"]
-    assert model.more[0]["index_rope"] is other
+def test_without_fuse_modules_are_only_swapped():
+    stock = tiny_model("qwen3")
+    model, report = patched(patched(stock)[0], fuse=False, backend="metal")
+    assert (len(report.swapped), report.fused, report.diff) == (3, {}, "")
+    assert operations(model, mx.array([[1]]))["CustomKernel"] == 6
+    assert 0 < change(logits(patched(stock, fuse=False)[0]), logits(stock)) < 1e-4
 
 
 @pytest.mark.parametrize(
-    "make",
-    [
-        lambda f: ropegen.RotaryEmbedding(16, inv_freq=f),
-        lambda f: Frequencies(mx.array(f)),
-    ],
-    ids=["generic", "offset"],
+    ("model_type", "keys"),
+    [("llama", {}), ("qwen3", {}), ("gemma3_text", {"sliding_window": 6})],
 )
-def test_the_lowest_frequency_alone_tells_modules_apart(built, make):
-    exact = [1e6 ** (-i / 8) for i in range(8)]
-    assert ropegen.patch(
-        holder(rope=make(exact)), built["llama3"], built["slow"]
-    ).swapped
-    with pytest.raises(
-        ValueError, match="nothing was replaced: rope: it rotates differently"
-    ):
-        ropegen.patch(
-            holder(rope=make([*exact[:-1], exact[-1] * 1.001])), built["slow"]
-        )
+@pytest.mark.parametrize("max_kv_size", [None, 12])
+def test_batches_that_pass_max_len(built, model_type, keys, max_kv_size):
+    """The first row is padded far past max_len, and NaN there would reach its tokens."""
+
+    def generated(model):
+        generator = BatchGenerator(model, max_tokens=6, max_kv_size=max_kv_size)
+        cache = make_prompt_cache(model, max_kv_size)
+        if max_kv_size is None:
+            model(mx.arange(12)[None], cache=cache)
+        caches = [None if max_kv_size else cache, None]
+        generator.insert([[3, 1], list(range(14))], caches=caches)
+        steps = []
+        while responses := generator.next_generated():
+            steps += [response.logprobs for response in responses]
+        generator.close()
+        return mx.stack(steps)
+
+    stock = tiny_model(model_type, **keys)
+    model, report = patched(stock, built.plain)
+    assert len(report.fused) == 3
+    assert 0 < change(generated(model), generated(stock)) < 1e-4
 
 
 class Frequencies(nn.Module):
     def __init__(self, inv_freq):
         super().__init__()
-        self._freqs, self.label = 1 / inv_freq, "mine"
+        self._freqs, self.label = 1 / mx.array(inv_freq), "mine"
 
     def __call__(self, x, offset=0, stretch=1.0):
-        return mx.fast.rope(
-            x,
-            16,
-            traditional=False,
-            base=None,
-            scale=stretch,
-            offset=offset,
-            freqs=self._freqs,
-        )
+        options = {"traditional": False, "base": None, "scale": stretch}
+        return mx.fast.rope(x, 16, offset=offset, freqs=self._freqs, **options)
 
 
-def test_attributes_stay_readable(built):
-    model = holder(
-        rope=nn.RoPE(16), index_rope=Frequencies(ropegen.RotaryEmbedding(16).inv_freq)
-    )
-    ropegen.patch(model, built["plain"])
-    assert isinstance(model.index_rope, built["plain"].RoPE)
-    assert (model.rope.base, model.rope.dims, model.rope.scale) == (10000, 16, 1)
-    assert (model.index_rope.label, model.index_rope._freqs.shape) == ("mine", (8,))
+LADDER = [1e4 ** (-i / 8) for i in range(8)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda f: ropegen.RotaryEmbedding(16, inv_freq=f), Frequencies],
+    ids=["generic", "offset"],
+)
+def test_the_lowest_frequency_alone_tells_modules_apart(built, make):
+    exact = [1e6 ** (-i / 8) for i in range(8)]
+    assert ropegen.patch(holder(rope=make(exact)), built.llama3, built.slow).swapped
+    with pytest.raises(ValueError, match="replaced: rope: it rotates differently"):
+        ropegen.patch(holder(rope=make([*exact[:-1], exact[-1] * 1.001])), built.slow)
+
+
+def test_an_unmatched_module_is_left_alone_and_reported(built):
+    model = holder(rope=nn.RoPE(16), more=[{"index_rope": nn.RoPE(16, base=10010)}])
+    report = ropegen.patch(model, built.plain)
+    assert report.swapped == ["rope"]
+    assert "rotates differently" in report.skipped["more.0.index_rope"]
+    assert type(model.more[0]["index_rope"]) is nn.RoPE
+
+
+def test_a_swapped_module_keeps_its_class_attributes_and_other_calls(built):
+    stock, x = holder(rope=nn.RoPE(16), other=Frequencies(LADDER)), draw(1, 2, 3, 16)
+    model, report = patched(stock, built.plain, backend="metal")
+    assert report.swapped == ["rope", "other"]
+    assert isinstance(model.rope, nn.RoPE) and repr(model) == repr(stock)
+    assert (model.rope.base, model.other.label) == (10000, "mine")
+    assert operations(model.other, x)["CustomKernel"] == 1
+    assert change(model.other(x, 5, stretch=2.0), stock.other(x, 5, stretch=2.0)) == 0
+    assert change(model.rope(x, 2**24), stock.rope(x, 2**24)) == 0
+
+
+def test_a_given_variant_serves_other_widths_exactly(built):
+    model, x = patched(holder(rope=nn.RoPE(16)), built.plain)[0], draw(1, 2, 3, 24)
+    exact = mx.concatenate([built.plain.rope(x[..., :16], 10**6), x[..., 16:]], -1)
+    assert change(model.rope(x, offset=10**6), exact) == 0
+
+
+def test_a_variant_for_wider_heads_is_swapped_but_not_fused(built):
+    stock = tiny_model("gptj")
+    model, report = patched(stock, built.woven_partial)
+    assert len(report.swapped) == 3
+    assert set(report.unfused.values()) == {
+        "rope: it gets 8 columns, and the variant is for 16"
+    }
+    assert 0 < change(logits(model), logits(stock)) < 1e-4
 
 
 class Stretching(nn.Module):
@@ -222,21 +167,95 @@ class Stretching(nn.Module):
 
 def test_a_module_called_with_other_arguments_is_skipped(built):
     model = Stretching()
-    model.rope = Frequencies(ropegen.RotaryEmbedding(16).inv_freq)
+    model.rope = Frequencies(LADDER)
     with pytest.raises(ValueError, match="calls it with stretch"):
-        ropegen.patch(model, built["plain"])
+        ropegen.patch(model, built.plain)
 
 
-def test_a_module_with_the_generic_call(built):
-    x, model = draw(1, 2, 9, 16), holder(rot_emb=ropegen.RotaryEmbedding(16))
-    expected = model.rot_emb(x, x)[1]
-    assert ropegen.patch(model, *built.values()).swapped == ["rot_emb"]
-    assert isinstance(model.rot_emb, built["plain"].RotaryEmbedding)
-    assert_close(model.rot_emb(x, x)[1], expected, 1e-5)
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize(
+    "options", [{}, {"offset": 7}, {"positions": mx.arange(9) * 2}]
+)
+def test_a_module_with_the_generic_call(built, dtype, options):
+    x, stock = draw(1, 2, 9, 16, dtype=dtype), holder(rot=ropegen.RotaryEmbedding(16))
+    model, report = patched(stock, *vars(built).values())
+    assert report.swapped == ["rot"]
+    moved = change(model.rot(x, x, **options)[1], stock.rot(x, x, **options)[1])
+    assert moved < 1e-5 and (moved > 0) == ("positions" not in options)
+
+
+def test_patching_again_is_harmless(built):
+    stock = tiny_model("gemma3_text", rope_theta=1e6)
+    model, first = patched(stock, built.plain)
+    assert (len(first.swapped), len(first.skipped)) == (2, 1)
+    assert ropegen.patch(model, built.llama3).swapped == first.swapped
+    whole = ropegen.patch(model, built.slow)
+    assert (len(whole.fused), whole.skipped) == (3, {})
+    assert ropegen.patch(model) == whole
+    assert change(logits(model), logits(stock)) < 1e-4
+
+
+def test_a_variant_that_ends_at_max_len_is_never_installed(built):
+    with pytest.raises(ValueError, match=r"short depend on the length"):
+        ropegen.patch(holder(rope=nn.RoPE(16)), built.short)
+
+
+def test_bad_arguments(built):
+    model = holder(rope=nn.RoPE(16))
+    earlier = types.ModuleType("generated.old")
+    earlier.SPEC = SIZES
+    with pytest.raises(ValueError, match=r"earlier release.*`ropegen build`"):
+        ropegen.patch(model, earlier)
+    with pytest.raises(TypeError, match=r"generated.NAME"):
+        ropegen.patch(model, "plain")
+    with pytest.raises(TypeError, match="not tuple"):
+        ropegen.patch((model, "a tokenizer"))
+    with pytest.raises(ValueError, match="no backend 'gpu'"):
+        ropegen.patch(model, backend="gpu")
+    with pytest.raises(ValueError, match="has no cuda backend"):
+        ropegen.patch(model, built.plain, backend="cuda")
+    assert type(model.rope) is nn.RoPE
 
 
 def test_nothing_to_patch(built):
-    with pytest.raises(ValueError, match="no RoPE module"):
-        ropegen.patch(holder(linear=nn.Linear(2, 2)), built["plain"])
-    with pytest.raises(TypeError, match=r"generated.NAME"):
-        ropegen.patch(holder(rope=nn.RoPE(16)), "plain")
+    model = holder(linear=nn.Linear(2, 2))
+    assert ropegen.patch(model) == ropegen.PatchReport()
+    with pytest.raises(ValueError, match="holds no RoPE module"):
+        ropegen.patch(model, built.plain)
+
+
+def test_the_random_state_is_not_drawn_on():
+    model = tiny_model("qwen3").train()
+    for layer in model.layers:
+        layer.self_attn.q_proj = nn.Sequential(nn.Dropout(0.5), layer.self_attn.q_proj)
+    mx.random.seed(1)
+    expected = mx.random.uniform().item()
+    mx.random.seed(1)
+    assert len(ropegen.patch(model).fused) == 3
+    assert mx.random.uniform().item() == expected
+
+
+WARM_PATCH = """
+import mlx.core as mx
+from mlx_lm.models import qwen3
+from tiny_lm import filled
+import ropegen
+
+sizes = {"hidden_size": 4096, "num_attention_heads": 256, "num_hidden_layers": 30}
+model = qwen3.Model(qwen3.ModelArgs.from_dict(filled(qwen3.ModelArgs, sizes)))
+assert len(ropegen.patch(model).fused) == 30
+print(mx.get_peak_memory())
+"""
+
+
+@pytest.mark.slow
+def test_a_warm_patch_needs_no_compiler_and_no_weight(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROPEGEN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests' / 'patching'}")
+    command = [sys.executable, "-c", WARM_PATCH]
+    subprocess.run(command, check=True, capture_output=True)
+    # With no programs, and no loops that MLX compiled earlier.
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    peak = int(subprocess.run(command, check=True, capture_output=True).stdout)
+    assert peak < 4096 * 4096

@@ -1,0 +1,67 @@
+"""Subclasses that stand in for a model's own classes, one instance at a time."""
+
+import copy
+import copyreg
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+# The instance attribute that holds what `patch` found out about a module.
+NOTES = "_ropegen"
+
+
+def stand_in(
+    bases: tuple[type, ...], members: dict[str, Any], *recipe: Any
+) -> type[Module]:
+    """A class that looks like its first base. `recipe` is a call that makes it again."""
+    stock = stock_class(bases[0])
+
+    def reduce(self: Module, protocol: int) -> Any:
+        # Pickle would look the class up by name, and find the stock one.
+        parts = stock.__reduce_ex__(self, 2)
+        is_usual = parts[0] is copyreg.__newobj__  # type: ignore[attr-defined]
+        return (_blank, recipe, *parts[2:]) if is_usual else parts
+
+    looks = {
+        key: getattr(stock, key) for key in ("__module__", "__qualname__", "__doc__")
+    }
+    own = {"__reduce_ex__": reduce, "_ropegen_stock": stock}
+    return type(stock)(stock.__name__, bases, looks | own | members)  # type: ignore[no-any-return]
+
+
+def _blank(make_class: Callable[..., type[Module]], *arguments: Any) -> Module:
+    cls = make_class(*arguments)
+    return cls.__new__(cls)
+
+
+def stock_class(cls: type) -> Any:
+    return vars(cls).get("_ropegen_stock", cls)
+
+
+def become(module: Module, cls: type, notes: Any = None) -> None:
+    object.__setattr__(module, "__class__", cls)
+    if notes is None:
+        vars(module).pop(NOTES, None)
+    else:
+        vars(module)[NOTES] = notes
+
+
+def restore(module: Module) -> None:
+    become(module, stock_class(type(module)))
+
+
+def stock_copy(module: Module) -> Module:
+    """A copy to try things on, as it was before any patch. It shares the weights' data."""
+    # A sharded layer's group cannot be copied.
+    groups = {
+        id(value): value
+        for inner in module.modules()  # type: ignore[no-untyped-call]
+        for value in vars(inner).values()
+        if isinstance(value, mx.distributed.Group)
+    }
+    twin = copy.deepcopy(module, groups)
+    for inner in twin.modules():  # type: ignore[no-untyped-call]
+        restore(inner)
+    return twin

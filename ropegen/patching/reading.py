@@ -1,0 +1,226 @@
+"""Reads each rotation off a loaded model."""
+
+import functools
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.nn.layers.base import Module
+from mlx.utils import tree_flatten
+
+from ropegen.config.spec import Spec
+from ropegen.patching.classes import stock_class, stock_copy
+from ropegen.patching.finding import (
+    Place,
+    attributes,
+    is_rope,
+    makes_tables,
+    parameter_names,
+    places,
+    settings,
+    width_given,
+)
+from ropegen.patching.measuring import Hints, measure
+from ropegen.patching.probe import Record, Rotator
+from ropegen.patching.tracing import FLOAT_TYPES, LeftAlone, Memory
+from ropegen.verify.case import to_numpy
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """What some code was shown to compute."""
+
+    rotator: Rotator
+    spec: Spec
+    record: Record
+    # Whether it answers half-precision inputs in float32.
+    widens: bool
+    # Whether the model was seen to pass heads of `spec.head_dim` columns.
+    is_width_seen: bool = True
+
+    @functools.cached_property
+    def takes_any_width(self) -> bool:
+        """Whether, like `nn.RoPE`, it passes on any columns after the rotated ones."""
+        wider = self.spec.model_copy(update={"head_dim": self.spec.head_dim + 2})
+        return Record(self.rotator, wider).mismatch(wider) < 1
+
+    @functools.cached_property
+    def ranks(self) -> frozenset[int]:
+        """The ranks of positions for which the spec holds."""
+        flat = replace(self.rotator, rank=2, axes=1)
+        holds = (
+            self.rotator.rank == 3 and Record(flat, self.spec).mismatch(self.spec) < 1
+        )
+        return frozenset({self.rotator.rank, *([2] if holds else [])})
+
+
+def model_specs(model: Module) -> dict[str, Spec]:
+    """Module path -> spec, for each RoPE module that calling it shows a spec to fit.
+
+    No weight is evaluated, so the model may be built lazily.
+    """
+    readings = read_modules(model)
+    return {p.path: r.spec for p, r in readings.items() if isinstance(r, Reading)}
+
+
+def read_modules(
+    model: Module, widths: Sequence[int] = ()
+) -> dict[Place, Reading | LeftAlone]:
+    """`widths` are head widths to try where the model shows none."""
+    readings: dict[Place, Reading | LeftAlone] = {}
+    memory = Memory()
+    for place in filter(is_rope, places(model)):
+        key = place.name, fingerprint(place.module), outline(place.holders[0])
+        try:
+            readings[place] = memory.recall(
+                key, functools.partial(_read_module, place, widths)
+            )
+        except LeftAlone as reason:
+            readings[place] = reason
+    return readings
+
+
+def fingerprint(module: Module) -> tuple[Any, ...]:
+    """Equal for modules without layers that compute alike."""
+
+    def value_of(leaf: Any) -> Any:
+        if isinstance(leaf, mx.array):
+            return str(leaf.dtype), leaf.shape, to_numpy(leaf).tobytes()
+        return repr(leaf) if isinstance(leaf, int | float | str | set) else id(leaf)
+
+    leaves: Any = tree_flatten(attributes(module), destination={})
+    return stock_class(type(module)), *(
+        (key, value_of(leaf)) for key, leaf in leaves.items()
+    )
+
+
+def outline(block: Module) -> tuple[Any, ...]:
+    """Equal for blocks whose heads are equally wide."""
+    sizes = (v for k, v in vars(block).items() if type(v) is int and "idx" not in k)
+    leaves: Any = tree_flatten(block.parameters())  # type: ignore[no-untyped-call]
+    return type(block), *sizes, *(leaf.shape for _, leaf in leaves)
+
+
+def _read_module(place: Place, widths: Sequence[int]) -> Reading:
+    rotators, hints, seen = (
+        _rotators(place.module),
+        hints_for(place),
+        width_given(place),
+    )
+    tried = [seen] if seen else dict.fromkeys(_stated_widths(place, widths))
+    reading = read_first(itertools.product(rotators, tried), hints)
+    if vars(place.module).get("fused_apply"):
+        _check_own_kernel(place.module, reading)
+    return replace(reading, is_width_seen=bool(seen))
+
+
+def hints_for(place: Place) -> Hints:
+    own = attributes(place.module).items()
+    values = [(k, to_numpy(v) if isinstance(v, mx.array) else v) for k, v in own]
+    return [*values, *settings(place)]
+
+
+def _rotators(module: Module) -> list[Rotator]:
+    if hasattr(sys.modules.get(type(module).__module__), "SPEC"):
+        raise LeftAlone("it is a variant's own module")
+    if hasattr(module, "apply_rotary"):
+        return by_positions(module, lambda m, x, at: m.apply_rotary(x, x, at))
+    parameters = parameter_names(module)
+    if makes_tables(module) or len(parameters) < 2:
+        raise LeftAlone("it is not called as (x, offset) or (q, k)")
+    count = 1 if parameters[1] == "offset" else 2
+    if "offset" not in parameters:
+        return [Rotator(module, lambda m, x, _: m(x, x), "start")]
+    offset = inspect.signature(module).parameters["offset"]
+
+    def call(m: Module, x: mx.array, at: Any) -> Any:
+        # So that the default is put to the test as well.
+        is_default = (
+            isinstance(at, int) and at == 0 and offset.default is not offset.empty
+        )
+        outputs = m(*[x] * count, **({} if is_default else {"offset": at}))
+        return [outputs] if count == 1 else outputs
+
+    return [Rotator(module, call, "offset", is_single=count == 1)]
+
+
+def by_positions(module: Module, call: Callable[..., Any]) -> list[Rotator]:
+    """Code that takes positions on several axes, or else on one."""
+
+    def portably(twin: Module, x: mx.array, at: mx.array) -> Any:
+        # mlx-vlm's switch for its Metal kernel, which cannot run on the CPU.
+        vars(twin)["fused_apply"] = False
+        return call(twin, x, at)
+
+    axes = len(getattr(module, "mrope_section", None) or range(3))
+    several = Rotator(module, portably, "positions", rank=3, axes=axes)
+    return [several, replace(several, rank=2, axes=1)]
+
+
+def _check_own_kernel(module: Module, reading: Reading) -> None:
+    """The kernel must agree with the portable code, as far as a GPU's sin can show."""
+    rotator = reading.rotator
+    x = np.linspace(-1, 1, 12 * reading.spec.head_dim, dtype=np.float32).reshape(
+        1, 2, 6, -1
+    )
+    positions = rotator.ranked(np.arange(6 * rotator.axes).reshape(-1, 1, 6))
+    arrays = mx.array(x), mx.array(x), mx.array(positions, mx.int32)
+    output = stock_copy(module).apply_rotary(*arrays)[0]
+    if not np.allclose(
+        to_numpy(output), rotator.outputs(x.astype(float), positions)[0], atol=1e-3
+    ):
+        raise LeftAlone("its kernel and its portable code rotate differently")
+
+
+def _stated_widths(place: Place, others: Sequence[int]) -> Iterator[int]:
+    own = attributes(place.module)
+    stated = [
+        attributes(place.holders[0]).get("head_dim"),
+        own.get("dims"),
+        own.get("dim"),
+    ]
+    stated += [
+        2 * v.size for v in own.values() if isinstance(v, mx.array) and v.ndim == 1
+    ]
+    yield from (width for width in (*stated, *others) if isinstance(width, int))
+
+
+def read_first(trials: Iterable[tuple[Rotator, int]], hints: Hints) -> Reading:
+    """The first rotator and head width that can be read. Else raises the first reason."""
+    reasons = []
+    for rotator, width in trials:
+        try:
+            return _read(rotator, width, hints)
+        except LeftAlone as reason:
+            reasons.append(reason)
+    raise reasons[0] if reasons else LeftAlone("nothing shows how wide its heads are")
+
+
+def _read(rotator: Rotator, width: int, hints: Hints) -> Reading:
+    if width > 1024 or width % 2:
+        raise LeftAlone(f"no variant takes heads of {width} columns")
+    shape, where = (1, 2, 3, width), rotator.from_start(3)
+    try:
+        graphs = [rotator.graph(shape, where, dtype) for dtype in FLOAT_TYPES]
+        spec = measure(rotator, width, hints)
+    except LeftAlone:
+        raise
+    except Exception as error:
+        raise LeftAlone(f"calling it raised {type(error).__name__}: {error}") from error
+    graphs[0].check_smooth()
+    results = [set(graph.output_types) for graph in graphs]
+    widens = results == [{mx.float32}] * len(FLOAT_TYPES)
+    if not widens and results != [{dtype} for dtype in FLOAT_TYPES]:
+        raise LeftAlone("it changes its input's dtype")
+    record = Record(rotator, spec)
+    if record.mismatch(spec) >= 1:
+        raise LeftAlone(
+            "its rotation is not the same at every position and length, "
+            "as with dynamic scaling"
+        )
+    return Reading(rotator, spec, record, widens)
