@@ -19,6 +19,12 @@ class Flags(Table):
     text_only: bool = False
     ignore: tuple[str, ...] = ()
 
+    @property
+    def change_the_rotation(self) -> bool:
+        """Whether the variant is meant to differ from the file's own text model."""
+        given = (self.head_dim, self.rotary_dim, self.base, self.layout)
+        return any((*given, self.model_type, self.part))
+
     @classmethod
     def from_command_line(cls, values: dict[str, Any]) -> "Flags":
         """Each value is held to the limits of the variant key that it sets."""

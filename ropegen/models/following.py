@@ -65,7 +65,7 @@ def _is_neutral(entry: Entry) -> bool:
         return bool(names.ADDITION_WORD.search(key) or not names.ROPE_WORD.search(key))
     if value == 1 and value is not True:
         return key.endswith(("factor", "ratio", "scale"))
-    return value in ([], {}, "default") or (key, value) == ("qk_rope_head_dim", 0)
+    return value in ([], {}, "default")
 
 
 class _Follower:
@@ -124,6 +124,10 @@ class _Follower:
             )
         if not found:
             entry = Entry("rope_scaling", table)
+            first, *others = self.rotations.values()
+            # Models with several kinds of layer often scale only one.
+            if any(other != first for other in others):
+                raise self._unplaced(entry)
             self.follow(entry, lambda rotation: rotation.with_parameters(**table))
 
     def bases(self, stated: Stated) -> None:
@@ -161,10 +165,15 @@ class _Follower:
 
     def widths(self, stated: Stated) -> None:
         fraction, columns = stated.rotated_fraction, stated.rotated_columns
+        mla = stated.rotated_slice
         if self.model.family.width_key == "qk_rope_head_dim":
             return self._note_unused([fraction, columns])
-        if mla := stated.rotated_slice:
-            self.follow(mla, lambda rotation: replace(rotation, head_dim=mla.value))
+        if mla and all(r.head_dim != mla.value for r in self.rotations.values()):
+            raise self.request.refusal(
+                f"{mla}, but this model type rotates no slice of that width; pass "
+                f"--head-dim, --model-type deepseek_v3 or --ignore {mla.key}"
+            )
+        if mla and self.model.config is None:
             return self._note_unused([fraction, columns])
 
         def with_fraction(rotation: Rotation) -> Rotation:
@@ -177,6 +186,8 @@ class _Follower:
             changed = replace(rotation, rotary_dim=columns.value)
             return self._if_resized(rotation, changed)
 
+        if fraction and not fraction.value:
+            raise self.request.refusal(f"{fraction}, so this model has no RoPE")
         if fraction:
             self.follow(fraction, with_fraction)
         if columns:

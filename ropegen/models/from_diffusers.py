@@ -17,6 +17,7 @@ from ropegen.models.parts import Part
 from ropegen.models.request import Request
 from ropegen.models.rotation import Count, Model, Rotation
 
+LIBRARY = "diffusers"
 AxesDims = Annotated[tuple[Width, ...], Field(min_length=1, max_length=8)]
 Lengths = Annotated[tuple[Count, ...], Field(min_length=1)]
 
@@ -110,4 +111,4 @@ def read_model(part: Part, request: Request) -> Model:
         axes_dims=axes_dims,
     )
     read = (transformer.axes_key, transformer.max_len_key, *transformer.harmless_keys)
-    return Model({"": rotation}, Family(), "diffusers", frozenset(filter(None, read)))
+    return Model({"": rotation}, Family(), LIBRARY, frozenset(filter(None, read)))

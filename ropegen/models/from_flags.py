@@ -10,7 +10,8 @@ from ropegen.models.rotation import Count, Model, Rotation
 from ropegen.models.stated import Stated
 
 
-def read_model(part: Part, stated: Stated, request: Request) -> Model:
+def read_model(part: Part, stated: Stated, request: Request, why: str) -> Model:
+    """`why` says what kept mlx-lm from showing how it rotates."""
     flags = request.flags
     head_dim = flags.head_dim or stated_head_dim(stated, request)
     context = stated_context(stated, request)
@@ -24,7 +25,7 @@ def read_model(part: Part, stated: Stated, request: Request) -> Model:
         problem = (
             "is missing"
             if part.model_type is None
-            else f"ropegen does not know how {reprlib.repr(part.model_type)} rotates"
+            else f"ropegen does not know how {reprlib.repr(part.model_type)} rotates ({why})"
         )
         wanted = " ".join(
             f"{spell(key)} {'half|interleaved' if key == 'layout' else 'N'}"
@@ -36,7 +37,12 @@ def read_model(part: Part, stated: Stated, request: Request) -> Model:
         )
     assert head_dim
     # What the file states is followed afterwards, as it is for every model.
-    return Model({"": Rotation(head_dim, "half", {}, context)}, Family())
+    tables = {table.key: table.value for table in stated.layer_tables} or {"": {}}
+    rotations = {
+        name: Rotation(head_dim, "half", table, context)
+        for name, table in tables.items()
+    }
+    return Model(rotations, Family())
 
 
 def stated_head_dim(stated: Stated, request: Request) -> int | None:

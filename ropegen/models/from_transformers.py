@@ -11,7 +11,7 @@ from ropegen.models.parts import Part
 from ropegen.models.quirks import quirks_of
 from ropegen.models.request import WRITE_IT_YOURSELF, Request
 from ropegen.models.rotation import Count, Model, Rotation
-from ropegen.models.scaling import TRAINED_LENGTH
+from ropegen.models.scaling import SCALING_TABLE, TRAINED_LENGTH
 from ropegen.models.stated import Stated
 
 LIBRARY = "transformers"
@@ -174,7 +174,8 @@ def _layer_config(config: Any, layer_type: str | None, request: Request) -> Any:
         first = getattr(layers[0], key, None)
         if any(getattr(layer, key, None) != first for layer in layers):
             raise request.refusal(
-                f"per_layer_config: {key} differs between layers of one type; "
-                f"{WRITE_IT_YOURSELF}"
+                f"per_layer_config: {key} differs between layers that share one "
+                f"{SCALING_TABLE} table; give each layer type its own in "
+                f"rope_parameters, or {WRITE_IT_YOURSELF}"
             )
     return layers[0]

@@ -13,7 +13,7 @@ from ropegen.errors import InputError
 
 # A configuration builds a list this long, so a larger count must not reach it.
 MAX_COUNT = 100_000
-COUNT_KEY = re.compile(r"(_layers?|num_labels)$")
+COUNT_KEY = r"(_layers?|num_labels)$"
 
 
 @contextmanager
@@ -50,7 +50,9 @@ def declared_keys(model_type: object) -> dict[str, Any]:
 def normalise(keys: dict[str, Any], label: str) -> Any:
     """The transformers configuration for `keys`, whose model type it knows."""
     cls = config_class(keys["model_type"])
-    keys = _respell_numbers(keys, "", _float_keys(cls), label)
+    if key := key_past_limit(keys, COUNT_KEY, MAX_COUNT):
+        raise InputError(f"{label}: {key}: is past {MAX_COUNT}; correct it")
+    keys = respell_numbers(keys, _float_keys(cls))
     try:
         return _construct(cls, keys)
     except Exception as error:  # noqa: BLE001 (each class fails in its own way)
@@ -95,15 +97,23 @@ def _float_keys(cls: Any) -> set[str]:
     return own.union(*map(_float_keys, getattr(cls, "sub_configs", {}).values()))
 
 
-def _respell_numbers(value: Any, key: str, float_keys: set[str], label: str) -> Any:
-    """JSON has one kind of number, but transformers tells `1e6` from `1000000`."""
+def respell_numbers(value: Any, float_keys: set[str], key: str = "") -> Any:
+    """JSON has one kind of number, but models' code tells `1e6` from `1000000`."""
     if isinstance(value, dict):
         float_keys = float_keys | _float_keys(config_class(value.get("model_type")))
-        return {k: _respell_numbers(v, k, float_keys, label) for k, v in value.items()}
+        return {k: respell_numbers(v, float_keys, k) for k, v in value.items()}
     if isinstance(value, list):
-        return [_respell_numbers(item, key, float_keys, label) for item in value]
+        return [respell_numbers(item, float_keys, key) for item in value]
     if type(value) not in (int, float) or value % 1 or abs(value) > 1e300:
         return value
-    if value > MAX_COUNT and COUNT_KEY.search(key):
-        raise InputError(f"{label}: {key}: {value:g} is past {MAX_COUNT}; correct it")
     return float(value) if key in float_keys else int(value)
+
+
+def key_past_limit(keys: dict[str, Any], pattern: str, limit: int) -> str | None:
+    """A key, at any depth, that matches `pattern` and counts more than `limit`."""
+    for key, value in keys.items():
+        if isinstance(value, dict) and (inner := key_past_limit(value, pattern, limit)):
+            return f"{key}.{inner}"
+        if isinstance(value, int | float) and value > limit and re.search(pattern, key):
+            return key
+    return None

@@ -40,7 +40,7 @@ class Part:
         """Its transformers configuration, with any defaults that its wrapper gives."""
         if self.wrapper is None or self.attribute is None:
             keys = self.keys | {"model_type": self.model_type}
-            if _is_wrapper(self.model_type):
+            if is_wrapper(self.model_type):
                 # These are its text model's, and the wrapper's class fails on them.
                 own = declared_keys(self.model_type)
                 keys = {k: keys[k] for k in keys if k in own or k not in SCALING_TABLES}
@@ -63,24 +63,25 @@ def find_part(keys: dict[str, Any], request: Request) -> Part:
             f"--model-type: transformers does not know {flags.model_type!r}; "
             "use a type such as llama or deepseek_v3"
         )
-    if not _is_wrapper(flags.model_type):
+    if not is_wrapper(flags.model_type):
         # The file's own type may be what fails, so it is the last resort.
         part = _written_text_model(part) or _text_model(part, request)
     return _text_model(part.as_type(flags.model_type), request)
 
 
-def _built_parts(model_type: Any) -> list[str]:
+def built_parts(model_type: Any) -> list[str]:
+    """The keys at which transformers builds a nested configuration."""
     return list(getattr(config_class(model_type), "sub_configs", ()))
 
 
-def _is_wrapper(model_type: Any) -> bool:
-    return bool(_built_parts(model_type)) and model_type not in FAMILIES
+def is_wrapper(model_type: Any) -> bool:
+    return bool(built_parts(model_type)) and model_type not in FAMILIES
 
 
 def _named_part(wrapper: Part, key: str, request: Request) -> Part:
     is_text_model = key in TEXT_KEYS
     keys = wrapper.keys.get(key)
-    if key in _built_parts(wrapper.model_type):
+    if key in built_parts(wrapper.model_type):
         config = getattr(wrapper.config(request.label), key)
         if config is not None:
             part = Part(keys or {}, config.model_type, wrapper, key, key, is_text_model)
@@ -102,7 +103,7 @@ def _text_model(part: Part, request: Request) -> Part:
 
 def _built_text_model(wrapper: Part, request: Request) -> Part | None:
     """The part in which transformers finds the text model."""
-    if not _is_wrapper(wrapper.model_type):
+    if not is_wrapper(wrapper.model_type):
         return None
     config = wrapper.config(request.label)
     text = config.get_text_config(decoder=True)

@@ -7,10 +7,14 @@ POSITION_WORD = re.compile(
     r"rotar|(?<![a-z])(m|xd|no|long)?rope(?!r)|rope(?![a-z])(?<!europe)|yarn|ntk|alibi"
     r"|theta|(?<![a-z])(nope|xpos|logn)(?![a-z])|position|mscale|inv_freq"
     r"|pos_?(emb|enc|scal|interp)|freq_(base|scale)|beta_(fast|slow)"
-    r"|^axes_(dim|len)|^(scaling_(factor|config|type)|llama_4_scaling|(low|high)_freq_factor)$",
+    r"|^axes_(dim|len)|(inter|extra)polat(e|ion)_factor"
+    r"|^(scaling_(config|type)|llama_4_scaling|traditional)$"
+    r"|^((scaling|low_freq|high_freq|short|long|attn|attention)_)?factor$",
     re.IGNORECASE,
 )
 ROPE_WORD = re.compile(r"rotary|(?<![a-z])m?rope", re.IGNORECASE)
+# Keys that only count positions.
+LENGTH_KEY = re.compile(r"^(max|num|n)_(\w+_)?pos")
 # A key that names an addition to RoPE says nothing when it is false.
 ADDITION_WORD = re.compile(r"mrope|xdrope|3d|2d|ntk|yarn|scal|dynamic|long")
 # Keys and tables that belong to something other than the text model's attention.
@@ -61,6 +65,7 @@ IS_INTERLEAVED = (
     "rope_traditional",
     "rotary_emb_interleaved",
     "rotary_interleaved",
+    "traditional",
 )
 IS_HALF = ("is_neox_style", "rope_is_neox_style")
 # Keys that name the kind of position embedding, and the names that give a layout too.
@@ -131,7 +136,7 @@ BESIDE_THE_ROTATION = {
 
 def bears_on_positions(key: str) -> bool:
     is_named = key in IS_HALF or POSITION_WORD.search(key)
-    return bool(is_named) and not OTHER_PART.search(key)
+    return bool(is_named) and not (OTHER_PART.search(key) or LENGTH_KEY.search(key))
 
 
 def describes_attention(key: str) -> bool:

@@ -44,7 +44,7 @@ class DeepseekV2(Quirks):
         """Without MLA, as in DeepSeek-VL2-tiny, its attention is Llama's."""
         if keys.get("use_mla") is not False:
             return keys
-        return keys | {"model_type": "llama", "qk_rope_head_dim": None}
+        return keys | {"model_type": "llama"}
 
 
 class DeepseekV4(Quirks):
@@ -151,7 +151,7 @@ class Molmo2(Quirks):
         }
 
 
-class NanoChat(Quirks):
+class TurnsBackwards(Quirks):
     def spec_changes(self, spec: Spec, config: Any, request: Request) -> Keys:
         forwards = frequencies(spec)
         if spec.position_limit < POSITION_LIMIT:
@@ -204,6 +204,14 @@ class PhiMoe(Quirks):
                 "variant follows long_factor"
             )
         return {}
+
+
+class Step3p5(Quirks):
+    def file_keys(self, keys: Keys) -> Keys:
+        """transformers scales the full-attention layers alone, without reading this key."""
+        if keys.get("yarn_only_types") == ["full_attention"]:
+            return keys | {"yarn_only_types": None}
+        return keys
 
 
 class VisionTower(Quirks):
@@ -265,12 +273,14 @@ _QUIRKS: dict[str, Quirks] = {
     "modernbert": ModernBert(),
     "modernbert-decoder": ModernBert(),
     "molmo2_text": Molmo2(),
-    "nanochat": NanoChat(),
+    "nanochat": TurnsBackwards(),
     "nomic_bert": NomicBert(),
     "olmo3": Olmo3(),
     "phimoe": PhiMoe(),
     "pixtral": PixtralVision(),
     "qwen2_vl_vision": Qwen2Vision(),
+    "step3p5": Step3p5(),
+    "talkie": TurnsBackwards(),
 }
 
 

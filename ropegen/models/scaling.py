@@ -43,16 +43,17 @@ EXTRA_KEYS = {
     "yarn": ("attn_factor", "apply_yarn_scaling"),
     "longrope": ("short_mscale", "long_mscale"),
 }
-# Keys that only tune one scaling, and so mean nothing when the table names another.
-TUNING_KEYS = (
-    "beta_fast",
-    "beta_slow",
-    "truncate",
-    "mscale",
-    "mscale_all_dim",
-    "low_freq_factor",
-    "high_freq_factor",
-)
+# Keys that only tune one scaling, and so mean nothing when the table names another;
+# and the usual value of each, which is not worth a note.
+TUNING_KEYS = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "mscale": 1,
+    "mscale_all_dim": 1,
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+}
 # Keys that change nothing when they are 1.
 MULTIPLIERS = ("factor", "attention_factor", "attn_factor", "extrapolation_factor")
 
@@ -98,7 +99,8 @@ def _account_for(key: str, value: Any, kind: str, request: Request) -> None:
         if remark := names.BESIDE_THE_ROTATION[key]:
             request.note(f"{key} {remark}")
     elif key in TUNING_KEYS:
-        request.note(f"{key} is not used: rope_type {kind!r} has no such setting")
+        if value != TUNING_KEYS[key]:
+            request.note(f"{key} is not used: rope_type {kind!r} has no such setting")
     elif not (key in MULTIPLIERS and value == 1):
         raise request.refusal(
             f"{SCALING_TABLE}: {key} is {reprlib.repr(value)}, and ropegen does not know "

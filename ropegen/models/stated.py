@@ -10,9 +10,8 @@ from pydantic import StrictBool
 
 from ropegen.config.schema import spell
 from ropegen.models import position_keys as names
-from ropegen.models.families import FAMILIES
-from ropegen.models.normalising import config_class, declared_keys
-from ropegen.models.parts import Part
+from ropegen.models.normalising import declared_keys
+from ropegen.models.parts import Part, built_parts, is_wrapper
 from ropegen.models.request import Request
 from ropegen.models.rotation import Base, Count, Fraction
 
@@ -46,7 +45,7 @@ class Stated:
     """What the file says, apart from what any library makes of it."""
 
     base: Entry | None
-    # Whether any key gives a base, even one that `--base` replaces.
+    # Whether any key or table gives a base, even one that `--base` replaces.
     has_base: bool
     local_base: Entry | None
     # A base for each layer, with 0 for no rotation.
@@ -114,8 +113,7 @@ class _Sorter:
             "local_base": (names.LOCAL_BASE, Base),
             "rotated_fraction": (names.ROTATED_FRACTION, Fraction),
             "rotated_columns": (names.ROTATED_COLUMNS, Count),
-            # Models that can do without MLA leave a zero here.
-            "rotated_slice": (("qk_rope_head_dim",) if value else (), Count),
+            "rotated_slice": (("qk_rope_head_dim",), Count),
         }
         for meaning, (keys, annotation) in numbers.items():
             if key in keys and not isinstance(value, list):
@@ -157,11 +155,11 @@ def read_stated(part: Part, request: Request) -> Stated:
         f"{part.prefix}rope_theta", declared_keys(part.model_type).get("rope_theta")
     )
     for entry in [*_position_entries(part.keys, part.prefix), *_wrappers_entries(part)]:
-        if entry != default_base and entry.key not in (CONTEXT, *names.SIZES[CONTEXT]):
+        if entry != default_base:
             sorter.add(entry)
     return Stated(
         base=sorter.settled("base", "base"),
-        has_base=bool(sorter.by_meaning["base"]),
+        has_base=bool(sorter.by_meaning["base"] or sorter.by_meaning["layer_tables"]),
         local_base=sorter.settled("local_base", "base"),
         layer_bases=sorter.settled("layer_bases", "base"),
         rotated_fraction=sorter.settled("rotated_fraction", "rotary_dim"),
@@ -192,6 +190,10 @@ def _position_entries(keys: dict[str, Any], prefix: str) -> Iterator[Entry]:
     for entry in _entries(keys, prefix):
         if entry.key in names.ATTENTION_TABLES and isinstance(entry.value, dict):
             yield from _position_entries(entry.value, f"{entry.path}.")
+        elif entry.key == "qk_rope_head_dim":
+            # Models that can do without MLA leave the key in, or set it to 0.
+            if entry.value != 0 and keys.get("use_mla") is not False:
+                yield entry
         elif names.bears_on_positions(entry.key):
             yield entry
 
@@ -200,7 +202,7 @@ def _wrappers_entries(part: Part) -> Iterator[Entry]:
     """The position keys beside a text model, less those that a wrapper has a use for."""
     while part.is_text_model and part.wrapper:
         part = part.wrapper
-        own = declared_keys(part.model_type) if part.model_type not in FAMILIES else ()
+        own = declared_keys(part.model_type) if is_wrapper(part.model_type) else ()
         entries = _position_entries(part.keys, part.prefix)
         yield from (entry for entry in entries if entry.key not in own)
 
@@ -221,7 +223,7 @@ def _buried_entries(part: Part) -> Iterator[Entry]:
             elif isinstance(value, dict) and not value.get("model_type"):
                 yield from search(_entries(value, f"{entry.path}."))
 
-    parts = getattr(config_class(part.model_type), "sub_configs", ())
+    parts = built_parts(part.model_type)
     return search(
         entry
         for entry in _entries(part.keys, part.prefix)

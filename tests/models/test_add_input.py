@@ -25,6 +25,7 @@ from adding import LLAMA, added, refusal, run_add, variants_in
         ({"rope_scaling": {"type": "homemade"}}, "inv_freq"),
         ({"rope_scaling": {"full_attention": {"rope_theta": 5}}}, "layer_types"),
         ({"model_type": ["llama"]}, "model_type"),
+        ({"model_type": {}, "text_config": {"x": 1}}, "model_type"),
     ],
 )
 def test_a_bad_value_is_named(keys, named, tmp_path):

@@ -109,6 +109,13 @@ def test_any_other_key_is_named_and_can_be_waived(keys, named, place, tmp_path):
         ({"rope_scaling": {"interleaved": True}}, "interleaved"),
         ({"blocks": [{}, {"attention": {"rope_theta": 7}}]}, "blocks.1.attention"),
         ({"position_embedding_type": "absolute"}, "no RoPE"),
+        ({"qk_rope_head_dim": 8}, "qk_rope_head_dim"),
+        ({"rotary_emb_fraction": 0}, "no RoPE"),
+        ({"seq_len_interpolation_factor": 2}, "seq_len_interpolation_factor"),
+        (
+            {"model_type": "gemma4_text", "rope_theta": None, "rope_scaling": LINEAR},
+            "rope_scaling",
+        ),
         ({"rope_traditional": "yes"}, "rope_traditional"),
         ({"model_type": "llava", "text_config": LLAMA | {"rope_theta": 7}}, "text_con"),
         ({"model_type": "gemma4_text"}, "which layers"),
@@ -131,7 +138,11 @@ def test_an_ambiguous_file_is_refused(keys, named, tmp_path):
         ({"model_type": "cohere2", "position_embedding_type": "rope_gpt_neox"}, {}),
         ({"model_type": "pixtral", "text_config": LLAMA}, {}),
         ({"vision_config": {"rope_theta": 7}, "vision_rope_theta": 7}, {}),
-        ({"qk_rope_head_dim": 8}, {"head_dim": 8}),
+        ({"qk_rope_head_dim": 8, "use_mla": False}, {}),
+        (
+            {"model_type": "x", "qk_rope_head_dim": 8, "rope_interleave": True},
+            {"head_dim": 8, "layout": "interleaved"},
+        ),
         (
             {"rope_scaling": YARN | {"attn_factor": 0.5}},
             {"scaling": YARN | {"attention_factor": YARN_FACTOR / 2}, "max_len": 2048},
@@ -176,6 +187,9 @@ def test_layer_types_keep_their_own_bases(tmp_path):
     assert [spec.base for spec in specs.values()] == [50000, 70]
     # `rope_theta` is for full attention, of which this model has no layer.
     assert added(tmp_path, gemma | {"num_hidden_layers": 2})["m"].base == 10000
+    tables = {"near": {"rope_theta": 70}, "far": {"rope_theta": 80}}
+    unknown = LLAMA | {"model_type": "x", "rope_theta": None, "rope_parameters": tables}
+    assert [s.base for s in added(tmp_path, unknown, *LAYOUT).values()] == [70, 80]
     bert = {"model_type": "modernbert", "position_embedding_type": "absolute"}
     assert len(added(tmp_path, bert)) == 2
 

@@ -1,0 +1,110 @@
+"""`ropegen add` with mlx-lm: types that only it knows, and where it differs."""
+
+import sys
+
+import mlx.core as mx
+import pytest
+from adding import LLAMA, add_keys, added, refusal, variants_in
+
+pytest.importorskip("mlx_lm")
+
+SIZES = {
+    "num_hidden_layers": 2,
+    "intermediate_size": 8,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-5,
+    "vocab_size": 8,
+}
+TRAINED = "original_max_position_embeddings"
+
+
+def model(model_type, **keys):
+    return LLAMA | SIZES | {"model_type": model_type} | keys
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (model("mimo"), (16, 16, "half", 50000)),
+        (model("mimo", hidden_size=64.0, vocab_size=1e2), (16, 16, "half", 50000)),
+        (model("kimi_k2", qk_rope_head_dim=8), (8, 8, "interleaved", 50000)),
+        (model("plamo3", head_dim=8, rope_local_theta=5e4), (8, 8, "half", 50000)),
+        # mlx-lm's Qwen takes no base, so the file's is followed.
+        (model("qwen", kv_channels=16), (16, 16, "half", 50000)),
+    ],
+)
+def test_a_type_that_only_mlx_lm_knows(keys, expected, tmp_path):
+    spec = added(tmp_path, keys)["m"]
+    assert (spec.head_dim, spec.rotary_dim, spec.layout, spec.base) == expected
+    assert spec.max_len == 512
+
+
+def test_a_scaling_that_no_module_can_show_comes_from_the_file(tmp_path):
+    keys = model("internlm2", rope_scaling={"type": "dynamic", "factor": 2.0})
+    scaling = added(tmp_path, keys)["m"].scaling.model_dump()
+    assert scaling == {"rope_type": "dynamic", "factor": 2, TRAINED: 512}
+
+
+def test_only_the_layers_that_mlx_lm_scales_are_scaled(tmp_path):
+    keys = model(
+        "gear",
+        head_dim=16,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_local_base_freq=70,
+        rope_scaling={"rope_type": "linear", "factor": 2.0},
+    )
+    found = {
+        name: (s.base, bool(s.scaling)) for name, s in added(tmp_path, keys).items()
+    }
+    assert found == {
+        "m_sliding_attention": (70, False),
+        "m_full_attention": (50000, True),
+    }
+
+
+def test_the_attention_factor_is_that_of_the_models_code(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, TRAINED: 128}
+    layers = {
+        "compress_ratios": [0, 2],
+        "kv_source_layer_ids": [1],
+        "index_source_layer_ids": [1],
+    }
+    keys = model("deepseek_v41", head_dim=128, rope_scaling=yarn, **layers)
+    plain, compressed = added(tmp_path, keys).values()
+    assert (plain.scaling, compressed.scaling.attention_factor) == (None, 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        (model("mimo", rope_stretch=3), "rope_stretch"),
+        (model("mimo", model_file="model.py"), "remote code"),
+        (model("mimo", num_hidden_layers=90_000), "num_hidden_layers is past"),
+        (LLAMA | {"model_type": "mimo"}, "mlx-lm cannot build it"),
+    ],
+)
+def test_refusals(keys, named, tmp_path):
+    assert named in refusal(tmp_path, keys)
+
+
+def test_without_mlx_lm(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlx_lm.utils", None)
+    assert "is not installed" in refusal(tmp_path, model("mimo"))
+    assert added(tmp_path, model("llama"))["m"].base == 50000
+
+
+def test_transformers_wins_and_the_difference_is_said(tmp_path):
+    saved_again = {"rope_theta": None, "rope_parameters": {"rope_theta": 70}}
+    keys = {k: v for k, v in model("mistral", **saved_again).items() if v}
+    assert "base is 10000 there and 70 here" in add_keys(tmp_path, keys).output
+    assert variants_in(tmp_path)["m"].base == 70
+    assert "note" not in add_keys(tmp_path, model("mistral"), "--name", "n").output
+
+
+def test_no_weight_is_computed(tmp_path):
+    keys = model("mimo", hidden_size=4096, num_attention_heads=32, vocab_size=100_000)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    assert added(tmp_path, keys)["m"].head_dim == 128
+    # The embedding alone would take 1.6 GB.
+    assert mx.get_peak_memory() - before < 2**24

@@ -1,0 +1,139 @@
+"""Every mlx-lm type that transformers does not know, through `add`.
+
+A tiny model of each is run, and every call that it makes to `mx.fast.rope` must be one
+variant's rotation. `pytest -m sweep -s` prints the counts.
+"""
+
+import importlib
+import pkgutil
+import re
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from adding import add_keys, variants_in
+
+from ropegen.emit.frequencies import frequencies
+from ropegen.models.normalising import config_class
+
+pytestmark = pytest.mark.sweep
+
+YARN = {
+    "type": "yarn",
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+# transformers knows the text models that these hold.
+WRAPPERS = ("lfm2-vl", "prism_hadamard_qwen35")
+KIMI_ATTENTION = {
+    "kda_layers": [1],
+    "num_heads": 2,
+    "head_dim": 32,
+    "short_conv_kernel_size": 4,
+}
+# What these types need besides the keys of the tiny models.
+MORE_KEYS = {
+    "hunyuan": {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1000.0}},
+    "kimi_k3": {"text_config": {"linear_attn_config": KIMI_ATTENTION}},
+    "longcat_flash_ngram": {
+        "mla_scale_q_lora": True,
+        "mla_scale_kv_lora": True,
+        "zero_expert_type": "identity",
+    },
+}
+
+
+def modules_by_type():
+    import mlx_lm.models
+    from mlx_lm.utils import MODEL_REMAPPING
+
+    names = {
+        module.name: module.name
+        for module in pkgutil.iter_modules(mlx_lm.models.__path__)
+        if re.search(
+            r"^class Model\(",
+            Path(module.module_finder.path, module.name + ".py").read_text(),
+            re.MULTILINE,
+        )
+    }
+    return {
+        model_type: importlib.import_module(f"mlx_lm.models.{name}")
+        for model_type, name in (names | MODEL_REMAPPING).items()
+        if config_class(model_type) is None and model_type not in WRAPPERS
+    }
+
+
+def rotations_made(model):
+    """Each call's head width, rotated width and layout; and its frequencies."""
+    calls, rope = [], mx.fast.rope
+
+    def record(x, dims, **keys):
+        freqs = keys.get("freqs")
+        if freqs is None:
+            freqs = keys["base"] ** (np.arange(0, dims, 2) / dims)
+        layout = "interleaved" if keys["traditional"] else "half"
+        # DeepSeek V4.1 also turns its output back, as negative positions would.
+        inv_freq = keys["scale"] / abs(np.array(freqs))
+        calls.append(((x.shape[-1], dims, layout), inv_freq))
+        return rope(x, dims, **keys)
+
+    with mock.patch.object(mx.fast, "rope", record):
+        model(mx.arange(5)[None])
+    return calls
+
+
+def agrees(spec, shape, inv_freq):
+    return (spec.head_dim, spec.rotary_dim, spec.layout) == shape and np.allclose(
+        np.array(frequencies(spec).inv_freq, float), inv_freq, rtol=1e-5, atol=0
+    )
+
+
+def judge(model_type, module, scaling, folder):
+    from tiny_lm import OWN_KEYS, SHARED, filled
+
+    keys = {"model_type": model_type} | OWN_KEYS.get(module.__name__.split(".")[-1], {})
+    keys = filled(module.ModelArgs, keys | MORE_KEYS.get(model_type, {}))
+    text = keys
+    if "text_config" in keys:
+        # Less the position keys that are there for other types.
+        foreign = re.compile("swa_|rotary|local_base")
+        shared = {key: SHARED[key] for key in SHARED if not foreign.search(key)}
+        text = keys["text_config"] = shared | (keys["text_config"] or {})
+    if scaling and "rope_parameters" not in text:
+        text["rope_scaling"] = scaling
+    try:
+        calls = rotations_made(module.Model(module.ModelArgs.from_dict(keys)))
+    except Exception as error:  # noqa: BLE001
+        return "cannot run", repr(error)[:150]
+    (folder / "pyproject.toml").unlink(missing_ok=True)
+    result = add_keys(folder, keys)
+    if result.exit_code:
+        return ("refused" if calls else "no RoPE"), result.output.split(": ", 2)[-1][
+            :200
+        ]
+    if scaling and "mlx-lm ignores rope_scaling" in result.output:
+        outcome, detail = judge(model_type, module, None, folder)
+        return ("follows the file" if outcome == "right" else outcome), detail
+    specs = variants_in(folder).values()
+    matches = np.array([[agrees(spec, *call) for spec in specs] for call in calls])
+    is_right = calls and matches.any(axis=0).all() and matches.any(axis=1).all()
+    return ("right" if is_right else "wrong"), ""
+
+
+@pytest.mark.parametrize("scaling", [None, YARN], ids=["plain", "yarn"])
+def test_every_type_is_right_or_refused(scaling, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "patching")
+    outcomes = defaultdict(dict)
+    for model_type, module in modules_by_type().items():
+        outcome, detail = judge(model_type, module, scaling, tmp_path)
+        outcomes[outcome][model_type] = detail
+    print("\n", {outcome: len(types) for outcome, types in outcomes.items()})
+    for outcome, types in outcomes.items():
+        for model_type, detail in types.items():
+            print(f"  {outcome}: {model_type} {detail}")
+    assert not outcomes["wrong"]
+    assert len(outcomes["right"]) >= (15 if scaling else 30)
