@@ -1,0 +1,215 @@
+"""`ropegen run` patches each model that a program loads, and changes no result."""
+
+import contextlib
+import json
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+from ropegen.patching.cache import best_backend
+
+RUN = [sys.executable, "-m", "ropegen", "run"]
+STOCK = [sys.executable, "-m", "mlx_lm"]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+LOADS = """\
+import json, os, threading
+os.environ["HF_HUB_OFFLINE"] = "1"
+from pathlib import Path
+import mlx.core as mx, mlx.nn as nn
+import huggingface_hub, mlx_lm.utils
+from mlx_lm.models import gpt2, qwen3
+assert huggingface_hub.constants.HF_HUB_OFFLINE  # Nothing was imported before us.
+mlx_lm.utils.load_tokenizer = lambda *_, **__: None
+mx.random.seed(0)
+
+def save(name, family, **config):
+    config |= {"model_type": name, "vocab_size": 20}
+    model = family.Model(family.ModelArgs.from_dict(config))
+    Path(name).mkdir(exist_ok=True)
+    Path(name, "config.json").write_text(json.dumps(config))
+    model.save_weights(f"{name}/model.safetensors")
+    return model
+
+def show(model):
+    logits = model(mx.arange(6)[None])[0, -1]
+    print(*logits.tolist(), *mx.random.normal([2]).tolist())
+
+own = save(
+    "qwen3", qwen3, hidden_size=32, intermediate_size=8, num_hidden_layers=2, head_dim=16,
+    num_attention_heads=2, num_key_value_heads=1, rms_norm_eps=1e-5, rope_theta=500.0,
+    max_position_embeddings=64, tie_word_embeddings=True,
+)
+save(
+    "gpt2", gpt2, n_ctx=8, n_embd=8, n_head=1, n_layer=1, n_positions=8,
+    layer_norm_epsilon=1e-5,
+)
+lora = {"rank": 2, "scale": 9.0, "dropout": 0.0}
+Path("adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": lora}))
+delta = {"model.layers.1.self_attn.q_proj.lora_b": mx.ones((2, 32))}
+mx.save_safetensors("adapters.safetensors", delta)
+
+show(mlx_lm.load("qwen3", adapter_path=".")[0])
+loaded = []
+thread = threading.Thread(target=lambda: loaded.extend(mlx_lm.load("qwen3")))
+thread.start()
+thread.join()
+show(loaded[0].load_weights("qwen3/model.safetensors"))
+show(own.load_weights("qwen3/model.safetensors"))
+nn.Linear(2, 2).load_weights([], strict=False)
+mlx_lm.utils.load_model(Path("gpt2"), strict=False)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folders(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ROPEGEN_CACHE", str(tmp_path_factory.getbasetemp() / "run"))
+    monkeypatch.chdir(tmp_path)
+
+
+def finish(*command):
+    """The standard output, and ropegen's lines on standard error."""
+    done = subprocess.run(
+        command, capture_output=True, text=True, check=False, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout, our_lines(done.stderr)
+
+
+def our_lines(text):
+    return re.findall(r"ropegen: (.*)", text)
+
+
+def fused(blocks):
+    return f"fused {blocks} of {blocks} attention blocks ({best_backend()})"
+
+
+def test_each_model_gets_one_line_however_it_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")  # Spares the C++ compiler.
+    (tmp_path / "loads.py").write_text(LOADS)
+    _, lines = finish(*RUN, "loads.py")
+    assert lines == [fused(2)] * 3 + [
+        "running the stock model: it holds no RoPE module"
+    ]
+
+
+@pytest.mark.slow
+def test_results_and_random_numbers_are_stocks_patched_or_not(tmp_path, monkeypatch):
+    (tmp_path / "loads.py").write_text(LOADS)
+    stock, patched = (finish(*c, "loads.py")[0] for c in ([sys.executable], RUN))
+    assert np.loadtxt(stock.splitlines()).shape == (3, 22)
+    np.testing.assert_allclose(
+        np.loadtxt(patched.splitlines()), np.loadtxt(stock.splitlines()), atol=1e-4
+    )
+    monkeypatch.setenv("ROPEGEN_CACHE", "loads.py")
+    output, lines = finish(*RUN, "loads.py")
+    assert re.match(r"running the stock model: .*cannot write the cache", lines[0])
+    assert output == stock
+
+
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    """In float32: bfloat16 logits often tie, and then rounding chooses the token."""
+    folder = str(tmp_path_factory.mktemp("smollm2") / "model")
+    model, tokenizer, config = mlx_lm.load(SMOLLM2, return_config=True)
+    model.set_dtype(mx.float32)
+    mlx_lm.utils.save(folder, SMOLLM2, model, tokenizer, config)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.mark.network
+def test_generate_gives_stocks_text(smollm2):
+    """The draft model, as it was downloaded, is patched too."""
+    options = ["--model", smollm2, "--prompt", "The capital of France is", "-m", "12"]
+    options += ["--ignore-chat-template", "--verbose", "F", "--draft-model", SMOLLM2]
+    text, lines = finish(*RUN, "mlx_lm.generate", *options)
+    assert lines == [fused(30)] * 2
+    assert "Paris" in text and text == finish(*STOCK, "generate", *options)[0]
+
+
+@pytest.mark.network
+def test_mlx_vlm_generate_gives_stocks_text(smollm2):
+    pytest.importorskip("mlx_vlm")
+    options = ["--model", smollm2, "--prompt", "The capital of France?"]
+    options += ["--max-tokens", "8", "--temperature", "0", "--no-verbose"]
+    text, lines = finish(*RUN, "mlx_vlm.generate", *options)
+    assert lines == [fused(30)]
+    stock = finish(sys.executable, "-m", "mlx_vlm", "generate", *options)[0]
+    assert "Paris" in text and text == stock
+
+
+@contextlib.contextmanager
+def serving(*command):
+    """Yields a function from a prompt to its greedy text."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def complete(prompt):
+        body = json.dumps({"prompt": prompt, "max_tokens": 6, "temperature": 0})
+        url = f"http://127.0.0.1:{port}/v1/completions"
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(url, body.encode(), timeout=300) as reply:
+            return json.load(reply)["choices"][0]["text"]
+
+    options = ["--host", "127.0.0.1", "--port", str(port)]
+    with open("log", "w") as log:
+        server = subprocess.Popen([*command, *options], stdout=log, stderr=log)
+    try:
+        for _ in range(600):
+            with socket.socket() as probe:
+                if server.poll() is not None or not probe.connect_ex(
+                    ("127.0.0.1", port)
+                ):
+                    break
+            time.sleep(0.1)
+        yield complete
+        server.terminate()
+        assert server.wait(60) == -signal.SIGTERM
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.mark.network
+def test_the_server_gives_stocks_text_to_concurrent_requests(tmp_path, smollm2):
+    prompts = ["The capital of France is", "1, 2, 3, 4, 5,", "Once upon a"]
+    texts = []
+    for command in ([*STOCK, "server"], [*RUN, "mlx_lm.server"]):
+        with (
+            serving(*command, "--model", smollm2) as complete,
+            ThreadPoolExecutor(3) as clients,
+        ):
+            texts.append(list(clients.map(complete, prompts)))
+    assert our_lines((tmp_path / "log").read_text()) == [fused(30)]
+    assert "Paris" in texts[0][0] and texts[1] == texts[0]
+
+
+@pytest.mark.network
+def test_lora_gives_stocks_losses(tmp_path, smollm2):
+    for split in ("train", "valid"):
+        (tmp_path / f"{split}.jsonl").write_text(
+            '{"text": "The tide turns at noon."}\n'
+        )
+    options = ["--model", smollm2, "--train", "--data", ".", "--iters", "3"]
+    options += ["--batch-size", "1", "--num-layers", "2", "--steps-per-report", "1"]
+    options += ["--learning-rate", "1e-3", "--max-seq-length", "8"]
+    output, lines = finish(*RUN, "mlx_lm.lora", *options)
+    got, expected = (
+        [float(loss) for loss in re.findall(r"\d+\.\d{3}(?![\d%M])", text)]
+        for text in (output, finish(*STOCK, "lora", *options)[0])
+    )
+    assert lines == [fused(30)]
+    assert len(expected) == 5 and expected[-1] < 0.9 * expected[0]
+    assert got == pytest.approx(expected, abs=0.002)
