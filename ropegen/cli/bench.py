@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from ropegen.cli.options import config_option
+from ropegen.errors import InputError
 
 ENTRIES = ("rope_qk", "RoPE", "norm_rope_qk", "RotaryEmbedding", "rope", "backward")
 
@@ -41,6 +42,30 @@ ENTRIES = ("rope_qk", "RoPE", "norm_rope_qk", "RotaryEmbedding", "rope", "backwa
     metavar="FILE",
     help="Draw speed and error.",
 )
+@click.option(
+    "--model",
+    metavar="MODEL",
+    help="Time a whole mlx-lm model, stock beside patched: a folder or a Hugging Face id.",
+)
+@click.option(
+    "--prompt-tokens",
+    type=click.IntRange(1, 2**20),
+    metavar="N",
+    help="With --model.  [default: 512; on a CPU, 8]",
+)
+@click.option(
+    "--decode-tokens",
+    type=click.IntRange(1, 2**20),
+    metavar="N",
+    help="With --model.  [default: 64; on a CPU, 4]",
+)
+@click.option(
+    "--rounds",
+    # Fewer than 6 cannot give a 95% interval.
+    type=click.IntRange(6, 1000),
+    metavar="N",
+    help="With --model.  [default: 20]",
+)
 def bench(
     names: tuple[str, ...],
     config_path: Path | None,
@@ -49,8 +74,26 @@ def bench(
     entries: tuple[str, ...],
     json_path: Path | None,
     plot_path: Path | None,
+    model: str | None,
+    **sizes: int | None,
 ) -> None:
-    """Time the variants beside their peers, on the default device."""
+    """Time the variants beside their peers, or a model, on the default device."""
+    sizes = {key: size for key, size in sizes.items() if size}
+    if model is not None:
+        if names or config_path or suite or full or entries or plot_path:
+            raise InputError(
+                "--model times no variants, so it takes no NAME, --config, --suite, "
+                "--full, --entry or --plot"
+            )
+        from ropegen.bench import model as whole_model
+        from ropegen.bench.run import _check_destinations
+
+        _check_destinations(json_path, None)
+        whole_model.run(model, json_path, **sizes)
+        return
+    if sizes:
+        raise InputError("--prompt-tokens, --decode-tokens and --rounds need --model")
+
     from ropegen.bench.matrix import SUITE
     from ropegen.config import project as config
 
