@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import mlx.core as mx
 
-STAMP = "f87a09a993a8"
+STAMP = "1c8b9c5c0572"
 
 Arrays: TypeAlias = Sequence[mx.array]
 Pair: TypeAlias = tuple[mx.array, mx.array]
@@ -213,7 +213,9 @@ class Rotation:
             raise ValueError(
                 f"the input must have shape (..., seq, {self.head_dim}), not {x.shape}"
             )
-        if seq_axis == -1 or not -x.ndim <= operator.index(seq_axis) < x.ndim - 1:
+        if not isinstance(seq_axis, int):
+            raise TypeError(f"seq_axis must be an int, not {seq_axis!r}")
+        if seq_axis == -1 or not -x.ndim <= seq_axis < x.ndim - 1:
             raise ValueError(
                 f"seq_axis must be an axis of {x.shape} but its last, not {seq_axis}"
             )

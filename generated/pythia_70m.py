@@ -47,7 +47,7 @@ try:
         (_kernel, "7510e6c5884e"),
         (_modules, "088f0ba80dd4"),
         (_pythia_70m_data, "85474fa5b378"),
-        (_rotation, "f87a09a993a8"),
+        (_rotation, "1c8b9c5c0572"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")

@@ -45,7 +45,7 @@ try:
         (_cpu_rows, "09f8bb584e3d"),
         (_kernel, "7510e6c5884e"),
         (_modules, "088f0ba80dd4"),
-        (_rotation, "f87a09a993a8"),
+        (_rotation, "1c8b9c5c0572"),
         (_smollm2_data, "5c73a1cd920e"),
     ]:
         if _stamp != _file.STAMP:

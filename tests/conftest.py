@@ -1,13 +1,17 @@
 import contextlib
+import os
 
 import mlx.core as mx
 import pytest
 from click.testing import CliRunner
-from support import SPECS, render, running
+from support import SPECS, render, running, slow
 
 from ropegen.cli import main
 from ropegen.emit.loader import scratch_package
 from ropegen.verify.host.emulator import Host
+
+# As in MLX's own tests: some GPUs would multiply float32 matrices in less precision.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 
 @pytest.fixture(scope="session")
@@ -20,10 +24,14 @@ def variants():
         yield stack.enter_context(scratch_package(render(SPECS)))
 
 
-@pytest.fixture(params=["mlx", "cpu", "metal", "cuda"])
+@pytest.fixture(
+    # MLX runs g++ for each loop that it fuses. CUDA shares all but a few lines with Metal.
+    params=["mlx", "cpu", "metal", slow("cuda"), slow("cpu fused")]
+)
 def backend(request):
-    with running(request.param):
-        yield request.param
+    name, *is_fused = request.param.split()
+    with running(name, bool(is_fused)):
+        yield name
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from ropegen.config.project import Project
 from ropegen.config.spec import Spec
@@ -16,6 +17,7 @@ from ropegen.verify.host.emulator import uncompiled
 ROOT = Path(__file__).parent.parent
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+DYNAMIC = {**YARN, "rope_type": "dynamic"}
 
 SPECS = {
     "plain": {"head_dim": 16, "max_len": 1024},
@@ -30,6 +32,13 @@ SPECS = {
         "layout": "interleaved",
     },
     "yarn": {"head_dim": 16, "max_len": 1024, "scaling": YARN},
+    "axial": {
+        "head_dim": 16,
+        "max_len": 64,
+        "layout": "interleaved",
+        "axes_dims": [4, 6, 6],
+    },
+    "limited": {"head_dim": 16, "max_len": 1024, "scaling": DYNAMIC},
     "mrope": {"head_dim": 16, "max_len": 1024, "sections": [2, 3, 3]},
     "mrope_woven": {
         "head_dim": 16,
@@ -41,11 +50,26 @@ SPECS = {
 # Between them, these give the kernel every geometry.
 SHAPES = {
     **{
-        name: SPECS[name] for name in ("long", "ragged", "woven_partial", "mrope_woven")
+        name: SPECS[name]
+        for name in (
+            "long",
+            "ragged",
+            "woven_partial",
+            "mrope_woven",
+            "axial",
+            "limited",
+        )
     },
     "tiny": {"head_dim": 2, "max_len": 1},
+    "shrill": {
+        "head_dim": 6,
+        "max_len": 9,
+        "inv_freq": [3000.0, -7.5, 0.0],
+        "attention_factor": 1.25,
+    },
     "d80": {"head_dim": 80, "rotary_dim": 32, "max_len": 50},
     "d96": {"head_dim": 96, "max_len": 50},
+    "d420": {"head_dim": 420, "rotary_dim": 210, "max_len": 50},
     "d512": {"head_dim": 512, "max_len": 50, "layout": "interleaved"},
 }
 
@@ -54,11 +78,19 @@ def is_emulated(backend):
     return backend in ("metal", "cuda") and not getattr(mx, backend).is_available()
 
 
-def running(backend):
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@contextlib.contextmanager
+def running(backend, is_fused=False):
     """The context that a backend's calls need on this machine."""
-    if backend == "cpu":
-        return mx.stream(mx.cpu)
-    return uncompiled() if is_emulated(backend) else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        if backend == "cpu":
+            stack.enter_context(mx.stream(mx.cpu))
+        if is_emulated(backend) or (backend == "cpu" and not is_fused):
+            stack.enter_context(uncompiled())
+        yield
 
 
 def render(specs, backends=("metal", "cuda", "cpu")):

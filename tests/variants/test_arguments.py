@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from support import assert_close, draw
 
-X = draw(2, 3, 4, 16)
+X, TABLE = draw(2, 3, 4, 16), draw(4, 8)
+NOT_PAIRS = [TABLE, draw(2, 4, 8), (), (TABLE,), (TABLE,) * 3, 5]
 
 
 @pytest.mark.parametrize(
@@ -21,24 +22,50 @@ X = draw(2, 3, 4, 16)
         ({"offset": mx.array(1.0)}, ValueError, "integers.*float32"),
         ({"offset": mx.array([True, False])}, ValueError, "integers.*bool"),
         ({"offset": mx.array([[1], [2]])}, ValueError, r"\(2, 1\)"),
-        ({"offset": 1021}, ValueError, "MAX_LEN = 1024.*max_len to 1025"),
-        ({"offset": -1024}, ValueError, "MAX_LEN = 1024.*max_len to 1025"),
-        ({"offset": 2**64}, ValueError, "MAX_LEN = 1024"),
-        ({"positions": mx.zeros(4)}, ValueError, "integers.*float32"),
-        ({"positions": mx.arange(3)}, ValueError, r"\(4,\) or \(2, 4\)"),
+        ({"offset": 2**24 - 3}, ValueError, "16777213 to 16777216.*< 16777216$"),
+        ({"offset": -(2**24)}, ValueError, "< 16777216"),
+        ({"offset": 2**64}, ValueError, "< 16777216"),
+        ({"positions": mx.zeros(4, mx.bool_)}, ValueError, "integers.*bool"),
+        ({"positions": mx.arange(3)}, ValueError, r"\(4,\) or \(1, 4\) or \(2, 4\)"),
+        ({"cos_sin": (TABLE, TABLE[:1])}, ValueError, r"sin .*\(4, 8\), not \(1, 8\)"),
+        ({"cos_sin": (TABLE[:3],) * 2}, ValueError, r"cos .*not \(3, 8\)"),
+        ({"cos_sin": (draw(4, 16),) * 2}, ValueError, r"\(2, 4, 8\), not \(4, 16\)"),
+        ({"cos_sin": (draw(3, 4, 8),) * 2}, ValueError, r"not \(3, 4, 8\)"),
+        ({"cos_sin": (TABLE.astype(mx.int32), TABLE)}, ValueError, "cos .*int32"),
+        ({"cos_sin": (TABLE, None)}, TypeError, "sin .*NoneType"),
+        *(({"cos_sin": bad}, TypeError, "a pair") for bad in NOT_PAIRS),
+        *(
+            ({"seq_axis": bad}, ValueError, f"seq_axis.*not {bad}")
+            for bad in (-1, 3, 4, -5)
+        ),
+        ({"seq_axis": 1.0}, TypeError, "seq_axis.*1.0"),
         ({"positions": mx.zeros((3, 2, 4), mx.int32)}, ValueError, r"not \(3, 2, 4\)"),
         ({"positions": [0, 1, 2, 3]}, TypeError, "list"),
     ],
 )
 def test_bad_arguments(variants, backend, arguments, error, message):
+    rope = variants("plain").rope
+    # Sound calls come first, since a replay of theirs would skip the checks.
+    for where in ({}, {"positions": mx.arange(4)}, {"cos_sin": (TABLE, TABLE)}):
+        rope(X, **where, seq_axis=-2, backend=backend)
     with pytest.raises(error, match=message):
-        variants("plain").rope(**{"x": X, **arguments}, backend=backend)
+        rope(**{"x": X, **arguments}, backend=backend)
+
+
+def test_frequencies_that_depend_on_the_length_keep_their_limit(variants, backend):
+    rope = variants("limited").rope
+    for offset in (1021, -1024):
+        with pytest.raises(ValueError, match=r"< 1024.*raise its max_len"):
+            rope(X, offset, backend=backend)
+    y = rope(X, mx.array([1021, -1025]), backend=backend)
+    assert mx.isnan(y[:, 0]).all(-1).tolist() == [[0, 0, 0, 1], [1, 1, 0, 0]]
 
 
 def test_k_is_checked_as_well_as_q(variants, backend):
     rope_qk = variants("plain").rope_qk
-    with pytest.raises(ValueError, match="MAX_LEN"):
-        rope_qk(X[:, :, :1], X, 1022, backend=backend)
+    rope_qk(X[:, :, :1], X[:, :, :1], 0, backend=backend)
+    with pytest.raises(ValueError, match="limit"):
+        rope_qk(X[:, :, :1], X, 2**24 - 2, backend=backend)
     with pytest.raises(ValueError, match="positions"):
         rope_qk(X, X[:, :, :1], positions=mx.arange(4), backend=backend)
 
@@ -62,7 +89,6 @@ def test_an_unknown_backend(variants):
         variants("plain").rope(X, backend="vulkan")
 
 
-def test_a_numpy_integer_is_an_int(variants):
-    assert_close(
-        variants("plain").rope(X, np.int64(5)), variants("plain").rope(X, 5), 0
-    )
+def test_a_numpy_integer_is_an_int(variants, backend):
+    rope = variants("plain").rope
+    assert_close(rope(X, np.int64(5), backend=backend), rope(X, 5, backend=backend), 0)

@@ -21,10 +21,9 @@ def test_one_token_decode_rotates_every_row(variants, backend, shape):
 def test_each_row_starts_at_its_own_offset(variants, backend):
     x, rope = draw(2, 2, 2, 16), variants("plain").rope
     (y,) = check(variants("plain"), backend, "rope", x, offset=mx.array([3, 7]))
-    assert_close(y[1], rope(x[1], 7, backend=backend))
-    for wrong in ([3], [3, 7, 9]):
-        with pytest.raises(ValueError, match=r"\(2,\)"):
-            rope(x, mx.array(wrong), backend=backend)
+    assert_close(y[1], rope(x[1], 7, backend="mlx"))
+    with pytest.raises(ValueError, match=r"\(2,\)"):
+        rope(x, mx.array([3, 7, 9]), backend=backend)
 
 
 def test_a_negative_offset(variants, backend):

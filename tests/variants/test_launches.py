@@ -1,5 +1,6 @@
 """The graph that a kernel call leaves, as MLX itself records it."""
 
+import functools
 from unittest import mock
 
 import mlx.core as mx
@@ -7,80 +8,133 @@ import pytest
 from support import SPECS, draw, render
 
 from ropegen.emit.loader import scratch_package
-from ropegen.verify.host.dispatch import record_graph
+from ropegen.verify.host.dispatch import launches, with_metal_graphs
+from ropegen.verify.host.emulator import Host, uncompiled
 
 METAL_KERNEL = mx.fast.metal_kernel
-# These only describe an array anew.
-VIEWS = {"Slice", "Split", "Transpose"}
 W = draw(16)
+FILES = render({n: SPECS[n] for n in ("plain", "partial", "yarn", "mrope")}, ["metal"])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def real():
     """Variants with MLX's own kernel objects, which can be traced without a GPU."""
+    mx.eval(W)
     with (
         mock.patch.object(mx.fast, "metal_kernel", METAL_KERNEL),
-        scratch_package(render(SPECS, ["metal"])) as load,
+        scratch_package(FILES) as load,
     ):
         yield load
 
 
-def graph_of(variant, entry, packed, **where):
-    def call(packed):
-        q, k, _ = mx.split(packed.swapaxes(1, 2), [4, 6], axis=1)
-        weights = (W, W, 1e-6) if entry == "norm_rope_qk" else ()
-        return getattr(variant, entry)(q, k, *weights, **where, backend="metal")
-
-    # MLX cannot export the rules that a transform needs, so take the plain call's path.
-    with mock.patch(f"{variant.__package__}._rotation.is_traced", return_value=False):
-        return [r for r in record_graph(call, packed) if r["name"] not in VIEWS]
+def call(variant, entry, packed, seq_axis=-2, **where):
+    heads_axis = 1 if seq_axis == -2 else 2
+    q, k, _ = mx.split(packed.swapaxes(heads_axis, 2), [4, 6], axis=heads_axis)
+    if entry == "norm_rope_qk":
+        where |= {"q_weight": W, "k_weight": None, "eps": 1e-6, "weight_offset": 1}
+    return getattr(variant, entry)(q, k, **where, seq_axis=seq_axis, backend="metal")
 
 
+def places(name, seq):
+    grid = mx.array([[1] * seq] * 2)
+    table = mx.array([[[0.5] * (2 if name == "partial" else 8)] * seq])
+    yield from ({"offset": at} for at in (5, mx.array(5), mx.array([1, 2])))
+    yield from ({"positions": grid}, {"positions": mx.array([0.5] * seq)})
+    yield {"cos_sin": (table, table)}
+    if name == "mrope":
+        yield {"positions": mx.array([grid.tolist()] * 3)}
+
+
+@pytest.mark.parametrize("seq_axis", [-2, 1])
+@pytest.mark.parametrize("seq", [1, 3])
 @pytest.mark.parametrize("entry", ["rope_qk", "norm_rope_qk"])
 @pytest.mark.parametrize("name", ["plain", "partial", "yarn", "mrope"])
-def test_one_launch_and_no_copy(real, name, entry):
-    places = [{"offset": 5}, {"offset": mx.array([1, 2])}]
-    if name == "mrope":
-        places.append({"positions": mx.array([[[1] * 3] * 2] * 3)})
-    for where in places:
-        (launch,) = graph_of(real(name), entry, draw(2, 3, 8, 16), **where)
-        assert launch["name"] == "CustomKernel"
-        arguments = launch["arguments"]
-        shape_infos = next(i for i, a in enumerate(arguments) if isinstance(a, list))
-        ensure_row_contiguous = arguments[shape_infos + 1]
-        assert ensure_row_contiguous is False
+def test_one_launch(real, name, entry, seq, seq_axis):
+    for where in places(name, seq):
+        run = functools.partial(call, real(name), entry, seq_axis=seq_axis, **where)
+        for _ in ("new", "replayed"):
+            assert launches(run, draw(2, seq, 8, 16)) == ["CustomKernel"]
 
 
-def test_one_source_serves_every_offset_and_length(real):
-    sources = {
-        graph_of(real("plain"), "rope_qk", draw(1, seq, 8, 16), offset=offset)[0][
-            "arguments"
-        ][1]
-        for seq, offset in [(1, 0), (1, 900), (17, -3), (300, 5)]
-    }
-    assert len(sources) == 1
+def test_shift_is_one_launch(real):
+    shift = functools.partial(real("yarn").shift, backend="metal")
+    for offset in (-5, mx.array([1, 2])):
+        assert launches(shift, draw(2, 3, 4, 16), offset) == ["CustomKernel"]
+
+
+def test_a_repeated_call_runs_no_kernel_code(real):
+    kernel, x = real("_kernel").Kernel, draw(1, 1, 8, 16)
+
+    def decode():
+        call(real("plain"), "rope_qk", x, offset=0)
+        with mock.patch.object(kernel, "forward", side_effect=AssertionError):
+            return [call(real("plain"), "rope_qk", x, offset=n) for n in (1, 2)]
+
+    assert len(with_metal_graphs(decode)) == 2
+
+
+def test_traces_do_not_pile_up(real):
+    variant = real("plain")
+
+    def serve():
+        for size in range(1, 400):
+            variant.rope(mx.ones((size, 1, 16)), backend="metal")
+            variant.rope(mx.ones((1, size, 16)), backend="metal")
+
+    with_metal_graphs(serve)
+    assert 0 < len(variant._ROTATION._thread.traces) <= 256
+
+
+def definitions(*calls):
+    """The arguments with which each distinct kernel is defined."""
+    with (
+        scratch_package(FILES) as load,
+        uncompiled(),
+        Host("metal", ["true"]) as host,
+        host.collecting(),
+        mock.patch.object(
+            mx.fast, "metal_kernel", wraps=mx.fast.metal_kernel
+        ) as define,
+    ):
+        for shape, options in calls:
+            call(load("plain"), "rope_qk", draw(*shape), **options)
+    return [defined.kwargs for defined in define.call_args_list]
+
+
+def test_two_kernels_serve_every_offset_and_size_and_long_inputs_are_not_copied():
+    sizes = [(1, 1, 0), (9, 1, 900), (2, 17, -3), (1, 300, 5)]
+    one_token, general = definitions(
+        *(((batch, seq, 8, 16), {"offset": at}) for batch, seq, at in sizes)
+    )
+    assert one_token["header"] == general["header"]
+    assert "_strides" not in one_token["source"]
+    assert not general["ensure_row_contiguous"]
 
 
 @pytest.mark.parametrize("entry", ["rope_qk", "norm_rope_qk"])
 def test_transforms_accept_a_real_kernel(real, entry):
-    x, shapes = draw(2, 3, 4, 16), []
-    weights = (W, W, 1e-6) if entry == "norm_rope_qk" else ()
+    x = draw(2, 3, 8, 16)
 
-    def call(x):
-        return getattr(real("plain"), entry)(x, x, *weights, 5, backend="metal")[0]
+    def rotate(x):
+        return call(real("plain"), entry, x, offset=5)[0].sum()
 
-    def trace_only(unused):
-        gradient = mx.grad(lambda x: call(x).sum())
-        tangent = lambda x: mx.jvp(call, [x], [x])[1][0]
-        for function in (
-            mx.vmap(call),
-            mx.compile(call),
-            gradient,
-            mx.vmap(gradient),
-            tangent,
-        ):
-            shapes.append(function(x).shape)
-        return unused
+    def shapes():
+        gradient = mx.grad(rotate)
+        return [
+            rotate(x).shape,
+            mx.compile(rotate)(x).shape,
+            mx.vmap(rotate)(x[None]).shape,
+            mx.jvp(rotate, [x], [x])[1][0].shape,
+            gradient(x).shape,
+            mx.vmap(gradient)(x[None]).shape,
+        ]
 
-    record_graph(trace_only, x)
-    assert shapes == [x.shape] * 5
+    assert with_metal_graphs(shapes) == [(), (), (1,), (), x.shape, (1, *x.shape)]
+
+
+def test_the_gradient_is_one_launch(real):
+    def backward(q, k):
+        rope_qk = functools.partial(real("yarn").rope_qk, offset=3, backend="metal")
+        return mx.vjp(rope_qk, [q, k], [q, k])[1]
+
+    assert launches(backward, draw(1, 4, 3, 16), draw(1, 2, 3, 16)) == ["CustomKernel"]

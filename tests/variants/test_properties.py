@@ -1,11 +1,17 @@
-"""Drawn specs, shapes, strides and offsets, held to the oracle."""
+"""Drawn specs, shapes, strides, offsets and transforms, held to the oracle."""
+
+import dataclasses
 
 import mlx.core as mx
-from hypothesis import given, settings
+import pytest
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import DTYPES, YARN, check, draw, render
+from support import DTYPES, YARN, draw, render, running, slow
 
+from ropegen.config.spec import Spec
 from ropegen.emit.loader import scratch_package
+from ropegen.verify.case import Case
+from ropegen.verify.compare import References
 
 
 @st.composite
@@ -44,35 +50,69 @@ def views(pick, shape, dtype):
     ]
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(specs(), st.data())
-def test_any_variant_on_any_input(variants, keys, data):
-    pick, dim, limit = data.draw, keys["head_dim"], keys["max_len"]
-    batch, seq = pick(st.integers(1, 3)), pick(st.integers(1, min(4, limit)))
+def transformed(variant, backend, case, transform):
+    """The outputs that `case` should give, got by way of a transform."""
+
+    def call(*inputs, **where):
+        return dataclasses.replace(case, inputs=inputs, **where).run(variant, backend)
+
+    inputs = list(case.inputs)
+    if transform == "jvp":  # A rotation is linear.
+        return mx.jvp(call, inputs, inputs)[1]
+    key = "offset" if case.positions is None else "positions"
+    at = mx.array(getattr(case, key))
+    places = mx.stack([at // 3, at, -at], -1)
+    mapped = mx.vmap(lambda at: call(*inputs, **{key: at}), at.ndim)(places)
+    return [y[1] for y in mapped]
+
+
+@pytest.mark.parametrize(("count", "seed_"), [(4, 0), slow(40, 1)])
+def test_any_variant_on_any_input(variants, count, seed_):
+    examples = settings(max_examples=count, deadline=None, database=None)
+    examples(seed(seed_)(given(specs(), st.data())(holds)))()
+
+
+def holds(keys, data):
+    pick, dim = data.draw, keys["head_dim"]
+    limit = pick(st.sampled_from([keys["max_len"] + 4, 2**24]))
+    batch, seq = pick(st.integers(1, 3)), pick(st.integers(1, 4))
     dtype = pick(st.sampled_from(DTYPES))
-    q, k = (
-        pick(
-            views(
-                (batch, *pick(st.lists(st.integers(1, 5), max_size=2)), seq, dim), dtype
-            )
-        )
-        for _ in "qk"
-    )
+    heads = st.lists(st.integers(1, 5), max_size=2)
+    q, k = (pick(views((batch, *pick(heads), seq, dim), dtype)) for _ in "qk")
 
     def positions(*shape):
         key = mx.random.key(pick(st.integers(0, 99)))
         return mx.random.randint(-limit - 1, limit + 2, shape, key=key)
 
+    grid = positions(*([2] if "sections" in keys else []), batch, seq)
     places = [
         {"offset": pick(st.integers(1 - limit, limit - seq))},
         {"offset": positions(batch)},
-        {"positions": positions(*([2] if "sections" in keys else []), batch, seq)},
+        {"positions": grid},
+        {"positions": grid / 3},
     ]
+    rotations = [Case("drawn", "rope_qk", (q, k), **where) for where in places]
     weights = tuple(pick(views((dim,), dtype)) for _ in "qk")
+    norm = Case(
+        "drawn",
+        "norm_rope_qk",
+        (q, k),
+        weights=weights,
+        **pick(st.sampled_from(places)),
+    )
+    references = References(Spec(**keys))
     with scratch_package(render({"drawn": keys})) as load:
-        for backend in ("mlx", pick(st.sampled_from(["metal", "cuda"]))):
-            for where in places:
-                check(load("drawn"), backend, "rope_qk", q, k, **where)
-            check(
-                load("drawn"), backend, "norm_rope_qk", q, k, weights=weights, **where
-            )
+        variant = load("drawn")
+        for backend in ("mlx", "cpu", pick(st.sampled_from(["metal", "cuda"]))):
+            with running(backend):
+                for case in [*rotations, norm]:
+                    references.check(case, case.run(variant, backend))
+                for transform in ("vmap", "jvp"):
+                    case = pick(st.sampled_from(rotations))
+                    references.check(
+                        case, transformed(variant, backend, case, transform)
+                    )
+                gradient = dataclasses.replace(
+                    pick(st.sampled_from(rotations)), entry="gradient"
+                )
+                references.check(gradient, gradient.run(variant, backend))

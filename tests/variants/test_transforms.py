@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 import pytest
-from support import assert_close, draw
+from support import assert_close, check, draw, is_emulated, running, slow
 
 from ropegen.config.spec import Spec
 from ropegen.verify.compare import generic_module
@@ -11,7 +11,7 @@ from ropegen.verify.oracle import Oracle
 OFFSETS = mx.array([3, -2])
 
 
-@pytest.fixture(params=["yarn", "woven", "partial"])
+@pytest.fixture(params=["yarn", slow("woven"), slow("partial")])
 def pair(request, variants, backend):
     """A variant's functions beside their equals, written with the generic module."""
     variant = variants(request.param)
@@ -90,9 +90,10 @@ def test_a_transform_gives_the_references_result(pair, entry, transform):
         assert_close(got, expected, 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["rope", "norm"])
 def test_compile_follows_an_offset_argument(pair, entry, backend):
-    if backend != "mlx" and not getattr(mx, backend).is_available():
+    if is_emulated(backend):
         pytest.skip("a compiled graph cannot call back into the host runner")
     ours, reference = pair[entry]
     compiled = mx.compile(lambda at, *xs: ours(*xs, offset=at))
@@ -105,8 +106,10 @@ def test_compile_follows_an_offset_argument(pair, entry, backend):
     assert_close(ours(*inputs(), offset=5)[0], reference(*inputs(), offset=5)[0], 2e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["mlx", "cpu"])
 @pytest.mark.parametrize("name", ["yarn", "woven", "partial", "long"])
-def test_a_large_input_under_each_transform(variants, name):
+def test_a_large_input_under_each_transform(variants, name, backend):
     variant = variants(name)
     x = draw(2, 9000 // variant.HEAD_DIM, 8, variant.HEAD_DIM)
     generic = generic_module(Oracle(Spec(**variant.SPEC)))
@@ -124,20 +127,52 @@ def test_a_large_input_under_each_transform(variants, name):
 
     expected = results(lambda x: generic(x, x, offset=OFFSETS)[0])
     for got, want in zip(
-        results(lambda x: variant.rope(x, OFFSETS, backend="mlx")),
+        results(lambda x: variant.rope(x, OFFSETS, backend=backend)),
         expected,
         strict=True,
     ):
         assert_close(got, want, 2e-5)
 
 
-def test_transforms_are_told_from_plain_calls(variants):
-    is_traced, seen = variants("_fusion").is_traced, []
+def test_vmap_over_the_offsets_of_a_long_table(variants, backend):
+    x, offsets = draw(1, 1, 4, 128), mx.array([5, 90, 300, -70_000, 2**23])
+    mapped = mx.vmap(lambda at: variants("long").rope(x, at, backend=backend))(offsets)
+    for y, offset in zip(mapped, offsets, strict=True):
+        assert_close(y, check(variants("long"), "mlx", "rope", x, offset=offset)[0])
 
-    def watch(x):
-        seen.append(is_traced([x], 0))
-        return x.sum()
 
-    for function in (watch, mx.grad(watch), mx.vmap(watch), mx.compile(watch), watch):
-        function(draw(2, 1, 1, 1, 1, 1, 1))
-    assert seen == [False, True, True, True, False]
+def test_an_offset_that_is_computed_from_the_input(variants, backend):
+    x, rope = draw(2, 3, 16), variants("plain").rope
+
+    def loss(x):
+        offset = (5 + x[:, 0, 0] * 0).astype(mx.int32)
+        return mx.sin(rope(x, offset, backend=backend)).sum()
+
+    expected = mx.grad(lambda x: mx.sin(rope(x, 5, backend="mlx")).sum())(x)
+    assert_close(mx.grad(loss)(x), expected)
+    assert_close(mx.jvp(loss, [x], [x])[1][0], (expected * x).sum(), 1e-5)
+
+
+def test_a_replayed_call_still_has_its_rules(variants):
+    x, rope = draw(2, 3, 1, 16), variants("yarn").rope
+    with running("cpu", is_fused=True):
+        mx.eval([rope(x, 7) for _ in range(3)])
+        gradient = mx.grad(lambda x: (rope(x, 7) * x[0]).sum())(x)
+        expected = mx.grad(lambda x: (rope(x, 7, backend="mlx") * x[0]).sum())(x)
+        assert_close(gradient, expected)
+        assert_close(rope(x, 8), rope(x, 8, backend="mlx"))
+
+
+@pytest.mark.parametrize("name", ["yarn", "woven_partial", "mrope"])
+def test_the_plain_form_can_be_exported(variants, name, tmp_path):
+    variant, file = variants(name), str(tmp_path / "rope.mlxfn")
+    x, weight = draw(2, 3, 4, variant.HEAD_DIM), draw(variant.HEAD_DIM)
+
+    def function(x, offset):
+        q, k = variant.norm_rope_qk(x, x, weight, None, 1e-5, offset, backend="mlx")
+        return q, variant.shift(k, 5, backend="mlx")
+
+    mx.export_function(file, function, x, OFFSETS)
+    imported = mx.import_function(file)(x, OFFSETS + 5000)
+    for got, expected in zip(imported, function(x, OFFSETS + 5000), strict=True):
+        assert_close(got, expected)
