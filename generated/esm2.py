@@ -46,7 +46,7 @@ try:
         (_cpu_rows, "09f8bb584e3d"),
         (_esm2_data, "cf17c2c2d0b7"),
         (_kernel, "7510e6c5884e"),
-        (_modules, "088f0ba80dd4"),
+        (_modules, "d0ce0afd5251"),
         (_rotation, "1c8b9c5c0572"),
     ]:
         if _stamp != _file.STAMP:

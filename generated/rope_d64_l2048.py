@@ -45,7 +45,7 @@ try:
         (_cpu_norm, "1375f3d180a9"),
         (_cpu_rows, "09f8bb584e3d"),
         (_kernel, "7510e6c5884e"),
-        (_modules, "088f0ba80dd4"),
+        (_modules, "d0ce0afd5251"),
         (_rope_d64_l2048_data, "69c02053e3a1"),
         (_rotation, "1c8b9c5c0572"),
     ]:

@@ -9,6 +9,7 @@ from ropegen.config.spec import Spec
 
 DTYPES = ("bfloat16", "float32", "float16")
 QUICK_CASES = 18
+AXIAL_TOKENS = (1024, 2500, 4608)
 
 _YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
 SUITE = {
@@ -36,6 +37,13 @@ SUITE = {
             "max_len": 2048,
             "layout": "interleaved",
         },
+        "flux": {
+            "head_dim": 128,
+            "max_len": 512,
+            "layout": "interleaved",
+            "axes_dims": [16, 56, 56],
+        },
+        "qwen_vision": {"head_dim": 80, "max_len": 512, "axes_dims": [40, 40]},
     }.items()
 }
 
@@ -45,8 +53,8 @@ class Workload:
     name: str
     batch: int
     seq: int
-    where: Literal["start", "moving offset", "offset vector", "positions"]
-    # Columns of q across its heads; k has a quarter as many.
+    where: Literal["start", "moving offset", "offset vector", "positions", "tables"]
+    # Columns of q across its heads; k has a quarter as many. With tables: heads of each.
     width: int = 4096
 
 
@@ -73,6 +81,28 @@ class Cell:
 def cells(
     variants: Mapping[str, Spec], entries: tuple[str, ...], full: bool
 ) -> list[Cell]:
+    """Text workloads for most variants, and axial ones for those with `axes_dims`."""
+    text = {name: spec for name, spec in variants.items() if not spec.axes_dims}
+    axial = [
+        _axial_cell(name, spec, seq, dtype)
+        for name, spec in variants.items()
+        if spec.axes_dims
+        for seq in AXIAL_TOKENS[: None if full else 1]
+        for dtype in DTYPES[: 2 if full else 1]
+    ]
+    chosen = _text_cells(text, entries, full) if text else []
+    return chosen + [cell for cell in axial if cell.entry in entries]
+
+
+def _axial_cell(name: str, spec: Spec, seq: int, dtype: str) -> Cell:
+    """A diffusion block, with its norm; in the half layout, a vision tower's."""
+    entry, heads = ("rope_qk", 16) if spec.layout == "half" else ("norm_rope_qk", 24)
+    return Cell(name, entry, Workload(f"axial {seq}", 1, seq, "tables", heads), dtype)
+
+
+def _text_cells(
+    variants: Mapping[str, Spec], entries: tuple[str, ...], full: bool
+) -> list[Cell]:
     """The entry points take turns, so that each meets every workload and dtype."""
     chosen = []
     laps = len(WORKLOADS) * len(DTYPES) if full else -(-QUICK_CASES // len(variants))
@@ -87,13 +117,8 @@ def cells(
             step = index * laps + lap
             row, column, turn = step % 6, (step + step // 6) % 3, step + step // 6
         workload = WORKLOADS[row]
-        if workload.seq > spec.max_len:
-            continue
-        # Nobody trains on one token at a time.
-        usable = [e for e in entries if e != "backward" or workload.seq > 1]
-        if usable:
-            chosen.append(
-                Cell(name, usable[turn % len(usable)], workload, DTYPES[column])
-            )
+        if workload.seq <= spec.max_len:
+            entry = entries[turn % len(entries)]
+            chosen.append(Cell(name, entry, workload, DTYPES[column]))
     # A lap at a time, so that a run that stops early has still seen every variant.
     return chosen if full else [c for lap in range(laps) for c in chosen[lap::laps]]

@@ -1,5 +1,6 @@
 """Checks each contender's result, then times them in turn."""
 
+import dataclasses
 import itertools
 import statistics
 import time
@@ -10,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ropegen.bench.axial import CHAIN, axial_contenders
 from ropegen.bench.contenders import (
     FAST,
     FLOOR,
@@ -26,6 +28,8 @@ from ropegen.errors import VerificationError
 from ropegen.verify.case import DTYPES, Case
 from ropegen.verify.compare import Mismatch, References, generic_module
 from ropegen.verify.oracle import Oracle
+
+Arrays = Sequence[mx.array]
 
 # A model calls RoPE once for each layer at every offset, and evaluates them together.
 LAYERS = 16
@@ -48,32 +52,33 @@ class Result:
         peers = self.microseconds.keys() - {OURS, FLOOR}
         return min(peers, key=self.microseconds.__getitem__)
 
+    @property
+    def stock(self) -> str:
+        """What a model would use in ropegen's place."""
+        return FAST if FAST in self.microseconds else CHAIN
+
     def speedup(self, peer: str) -> float:
         return self.microseconds[peer] / self.microseconds[OURS]
 
 
 def measure(cell: Cell, variant: Any, spec: Spec) -> Result:
-    workload, dtype = cell.workload, DTYPES[cell.dtype]
     mx.random.seed(0)
-    q, k = (
-        mx.random.normal((workload.batch, workload.seq, heads, spec.head_dim))
-        .astype(dtype)
-        .swapaxes(1, 2)
-        for heads in (max(1, workload.width // (n * spec.head_dim)) for n in (1, 4))
-    )
-    weight = mx.random.uniform(0.5, 1.5, (spec.head_dim,)).astype(dtype)
-    mx.eval(q, k, weight)
-    calls = contenders(cell, variant, Oracle(spec), weight)
-    places = _places(workload, spec.max_len)
-    errors = _check(cell, spec, calls, (q, k), weight, next(places))
+    places = _places(cell.workload, spec.max_len)
+    first = next(places)
+    if cell.workload.where == "tables":
+        case, calls = axial_contenders(cell, variant, spec)
+    else:
+        case, calls = _text_contenders(cell, variant, spec, first)
+    errors = _check(cell, spec, case, calls, first)
     calls = {
         name: call
         for name, call in calls.items()
-        if name in (OURS, FAST, FLOOR) or errors[name] < MAX_PEER_ERROR
+        if name in (OURS, FAST, CHAIN, FLOOR) or errors[name] < MAX_PEER_ERROR
     }
 
-    budget = 2**27 if mx.default_device().type == mx.gpu else 2**21
-    repeats = min(LAYERS, max(1, budget // q.size))
+    is_gpu = mx.default_device().type == mx.gpu
+    repeats = min(LAYERS, max(1, (2**27 if is_gpu else 2**21) // case.inputs[0].size))
+    run = chained if is_gpu else independent
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = np.random.default_rng(0)
     deadline = time.perf_counter() + SECONDS_PER_CELL
@@ -83,10 +88,49 @@ def measure(cell: Cell, variant: Any, spec: Spec) -> Result:
         # Shuffled, so that nobody always inherits the same rival's freed memory.
         for name in order.permutation(list(calls)):
             start = time.perf_counter()
-            mx.eval([calls[name](q, k, where) for _ in range(repeats)])
+            mx.eval(run(calls[name], case.inputs, where, repeats))
             times[name].append((time.perf_counter() - start) / repeats * 1e6)
     medians = {name: statistics.median(samples) for name, samples in times.items()}
     return Result(cell, medians, errors)
+
+
+def independent(call: Call, inputs: Arrays, where: Where, repeats: int) -> list[Arrays]:
+    """A CPU runs one call at a time anyway, and each keeps a model's strides."""
+    return [call(inputs[0], inputs[-1], where) for _ in range(repeats)]
+
+
+def chained(call: Call, inputs: Arrays, where: Where, repeats: int) -> list[Arrays]:
+    """Each call takes the last one's results, as a model's layers do.
+
+    A GPU would overlap independent calls, which hides their latency, and stock could not
+    update its inputs in place.
+    """
+    dtype = inputs[0].dtype
+    for _ in range(repeats):
+        inputs = [y.astype(dtype) for y in call(inputs[0], inputs[-1], where)]
+    return [inputs]
+
+
+def _text_contenders(
+    cell: Cell, variant: Any, spec: Spec, where: Any
+) -> tuple[Case, dict[str, Call]]:
+    workload, dtype = cell.workload, DTYPES[cell.dtype]
+    q, k = (
+        mx.random.normal((workload.batch, workload.seq, heads, spec.head_dim))
+        .astype(dtype)
+        .swapaxes(1, 2)
+        for heads in (max(1, workload.width // (n * spec.head_dim)) for n in (1, 4))
+    )
+    weight = mx.random.uniform(0.5, 1.5, (spec.head_dim,)).astype(dtype)
+    mx.eval(q, k, weight)
+    case = Case(
+        workload.name,
+        "gradient" if cell.entry == "backward" else "rope_qk",
+        (q,) if cell.entry == "rope" else (q, k),
+        weights=(weight, weight) if cell.entry == "norm_rope_qk" else (),
+        **{"positions" if workload.where == "positions" else "offset": where},
+    )
+    return case, contenders(cell, variant, Oracle(spec), weight)
 
 
 def _places(workload: Workload, max_len: int) -> Iterator[Where]:
@@ -94,7 +138,7 @@ def _places(workload: Workload, max_len: int) -> Iterator[Where]:
     limit = min(max_len, 2 * FIRST_DECODED)
     for step in itertools.count():
         match workload.where:
-            case "start":
+            case "start" | "tables":
                 yield 0
             case "moving offset":
                 yield (FIRST_DECODED + step) % max_len
@@ -106,32 +150,21 @@ def _places(workload: Workload, max_len: int) -> Iterator[Where]:
 
 
 def _check(
-    cell: Cell,
-    spec: Spec,
-    calls: dict[str, Call],
-    inputs: tuple[mx.array, mx.array],
-    weight: mx.array,
-    where: Any,
+    cell: Cell, spec: Spec, whole: Case, calls: dict[str, Call], where: Where
 ) -> dict[str, float]:
     """Hold ropegen to its bound and find every error. This also warms each call up."""
 
-    def sample(arrays: Sequence[mx.array]) -> tuple[mx.array, ...]:
+    def sample(arrays: Arrays) -> tuple[mx.array, ...]:
         # float64 on every head would take longer than the timing.
-        return tuple(x[:, -1:] for x in arrays)
+        return tuple(x[:, :, -1:] if whole.seq_axis == 1 else x[:, -1:] for x in arrays)
 
-    place = {"positions" if cell.workload.where == "positions" else "offset": where}
-    case = Case(
-        cell.workload.name,
-        "gradient" if cell.entry == "backward" else "rope_qk",
-        sample(inputs[: 1 if cell.entry == "rope" else 2]),
-        weights=(weight, weight) if cell.entry == "norm_rope_qk" else (),
-        **place,
-    )
-    outputs = {}
+    case, outputs = dataclasses.replace(whole, inputs=sample(whole.inputs)), {}
     for name, call in calls.items():
-        # In turn, so that a compiled peer captures its eager twin's finished tables.
-        outputs[name] = sample(call(*inputs, where))
-        mx.eval(outputs[name])
+        # In turn, so that a compiled peer captures its eager twin's finished tables; and
+        # twice, because ropegen replays from the second call on.
+        for _ in range(2):
+            outputs[name] = sample(call(whole.inputs[0], whole.inputs[-1], where))
+            mx.eval(outputs[name])
     references = References(spec)
     try:
         references.check(case, outputs[OURS])

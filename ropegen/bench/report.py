@@ -1,9 +1,10 @@
 """Benchmark results as a table, as JSON and as a plot."""
 
 import platform
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,15 @@ from rich.console import Console
 from rich.table import Table
 
 from ropegen.bench.contenders import FAST, FLOOR, OURS
+from ropegen.bench.host import K_HEADS, Q_HEADS, HostCost
 from ropegen.bench.measure import Result
+
+_SUMMARY_LABELS = {
+    "geomean_vs_fast_rope": f"Geometric mean over {FAST}",
+    "geomean_vs_fastest_peer": "Geometric mean over the fastest peer",
+    "worst_vs_fastest_peer": "Worst case over the fastest peer",
+    "axial_geomean_vs_fastest_peer": "Axial cases, geometric mean over the fastest peer",
+}
 
 
 def device_name() -> str:
@@ -21,42 +30,70 @@ def device_name() -> str:
 
 
 def summary(results: Sequence[Result]) -> dict[str, float]:
-    fast = [result.speedup(FAST) for result in results]
-    best = [result.speedup(result.fastest_peer) for result in results]
-    return {
-        "geomean_vs_fast_rope": statistics.geometric_mean(fast),
-        "geomean_vs_fastest_peer": statistics.geometric_mean(best),
-        "worst_vs_fastest_peer": min(best),
-    }
+    """Axial cases stand apart, since `mx.fast.rope` cannot serve them."""
+    text = [r for r in results if r.stock == FAST]
+    axial = [r.speedup(r.fastest_peer) for r in results if r.stock != FAST]
+    figures = {"axial_geomean_vs_fastest_peer": geometric_mean(axial)} if axial else {}
+    if text:
+        best = [r.speedup(r.fastest_peer) for r in text]
+        figures["geomean_vs_fast_rope"] = geometric_mean(r.speedup(FAST) for r in text)
+        figures["geomean_vs_fastest_peer"] = geometric_mean(best)
+        figures["worst_vs_fastest_peer"] = min(best)
+    return figures
+
+
+def _print(
+    left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str]]
+) -> None:
+    table = Table(*left, box=None, pad_edge=False)
+    for heading in right:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    # Wide enough that no figure is ever cut short.
+    Console(width=300).print(table)
 
 
 def print_table(results: Sequence[Result]) -> None:
-    table = Table("variant", "entry", "workload", "dtype", box=None, pad_edge=False)
-    for heading in ("us", "vs fast", "vs best", "of floor", "error", "fast's error"):
-        table.add_column(heading, justify="right")
-    table.add_column("best peer")
-    for result in results:
-        cell = result.cell
-        table.add_row(
-            *(cell.variant, cell.entry, cell.workload.name, cell.dtype),
-            f"{result.microseconds[OURS]:.1f}",
-            f"{result.speedup(FAST):.2f}x",
-            f"{result.speedup(result.fastest_peer):.2f}x",
-            f"{1 / result.speedup(FLOOR):.2f}x",
-            f"{result.errors[OURS]:.0e}",
-            f"{result.errors[FAST]:.0e}",
-            result.fastest_peer,
-        )
-    # Wide enough that no figure is ever cut short.
-    Console(width=300).print(table)
-    fast, best, worst = summary(results).values()
-    print(
-        f"\n{len(results)} cases on {device_name()}. Geometric mean: {fast:.2f}x {FAST}, "
-        f"{best:.2f}x the fastest peer. Worst case: {worst:.2f}x the fastest peer."
+    rows = (
+        [
+            *(r.cell.variant, r.cell.entry, r.cell.workload.name, r.cell.dtype),
+            r.fastest_peer,
+            f"{r.microseconds[OURS]:.1f}",
+            f"{r.speedup(r.stock):.2f}x",
+            f"{r.speedup(r.fastest_peer):.2f}x",
+            f"{1 / r.speedup(FLOOR):.2f}x",
+            f"{r.errors[OURS]:.0e}",
+            f"{r.errors[r.stock]:.0e}",
+        ]
+        for r in results
     )
+    figures = ("us", "vs stock", "vs best", "of floor", "error", "stock's error")
+    _print(("variant", "entry", "workload", "dtype", "best peer"), figures, rows)
+    print(f"\n{len(results)} cases on {device_name()}.")
+    for key, value in summary(results).items():
+        print(f"{_SUMMARY_LABELS[key]}: {value:.2f}x")
 
 
-def as_json(results: Sequence[Result], accuracy: dict[str, Any]) -> dict[str, Any]:
+def print_host_costs(name: str, costs: Sequence[HostCost]) -> None:
+    print(
+        f"\nIssuing one token of {name} to Metal, for {Q_HEADS} + {K_HEADS} heads. No kernel was run."
+    )
+    rows = (
+        [
+            *(cost.entry, cost.offset, f"{cost.microseconds:.2f}"),
+            f"{cost.microseconds / cost.bare_microseconds:.2f}x",
+            *map(str, (cost.launches, cost.bindings, cost.threads)),
+        ]
+        for cost in costs
+    )
+    figures = ("host us", "of a bare launch", "launches", "bindings", "threads")
+    _print(("entry", "offset"), figures, rows)
+
+
+def as_json(
+    results: Sequence[Result], accuracy: dict[str, Any], costs: Sequence[HostCost]
+) -> dict[str, Any]:
     cases = [
         {
             "variant": result.cell.variant,
@@ -73,6 +110,7 @@ def as_json(results: Sequence[Result], accuracy: dict[str, Any]) -> dict[str, An
         **summary(results),
         "cases": cases,
         "accuracy": accuracy,
+        "metal_host_costs": [asdict(cost) for cost in costs],
     }
 
 
@@ -83,8 +121,8 @@ def plot(results: Sequence[Result], accuracy: dict[str, Any], path: Path) -> Non
     speed, error = figure.subplots(1, 2)
     figure.suptitle(device_name())
     rows = list(dict.fromkeys(result.cell.workload.name for result in results))
-    for shift, label in [(-0.15, FAST), (0.15, "the fastest peer")]:
-        ratios = [r.speedup(FAST if label == FAST else r.fastest_peer) for r in results]
+    for shift, label in [(-0.15, "stock"), (0.15, "the fastest peer")]:
+        ratios = [r.speedup(r.stock if shift < 0 else r.fastest_peer) for r in results]
         heights = [rows.index(r.cell.workload.name) + shift for r in results]
         speed.scatter(ratios, heights, s=14, alpha=0.7, label=f"over {label}")
     speed.axvline(1, color="grey", linewidth=1)

@@ -1,5 +1,6 @@
 """Runs the benchmark from start to finish."""
 
+import dataclasses
 import importlib.util
 import json
 import time
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from ropegen.bench import report
+from ropegen.bench.host import host_costs
 from ropegen.bench.matrix import cells
 from ropegen.bench.measure import Result, errors_by_position, measure
 from ropegen.config.project import Project
@@ -56,11 +58,15 @@ def run(
             "variant": name,
             "curves": errors_by_position(load(name), specs[name]),
         }
+    with_metal = dataclasses.replace(project, backends=("metal",))
+    with scratch_package(render_folder(with_metal, [name])) as load:
+        costs = host_costs(load(name))
     report.print_table(results)
+    report.print_host_costs(name, costs)
     try:
         if json_path:
             json_path.write_text(
-                json.dumps(report.as_json(results, accuracy), indent=1)
+                json.dumps(report.as_json(results, accuracy, costs), indent=1)
             )
         if plot_path:
             report.plot(results, accuracy, plot_path)

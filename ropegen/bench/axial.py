@@ -1,0 +1,74 @@
+"""Rotations by several axes, beside the chain of operations that models use for them."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from ropegen.bench.contenders import FLOOR, OURS, Call
+from ropegen.bench.matrix import Cell
+from ropegen.config.spec import Spec
+from ropegen.verify.case import DTYPES, EPS, Case
+
+CHAIN = "chain"
+GRID_WIDTH = 64
+
+
+def axial_contenders(
+    cell: Cell, variant: Any, spec: Spec
+) -> tuple[Case, dict[str, Call]]:
+    """Inputs, as the case that ours must pass, and each contender.
+
+    All take (batch, seq, heads, head_dim), and tables that were made beforehand.
+    """
+    seq, dtype = cell.workload.seq, DTYPES[cell.dtype]
+    heads, is_diffusion = cell.workload.width, cell.entry == "norm_rope_qk"
+    shape = (1, seq, heads, spec.head_dim)
+    if is_diffusion:
+        q, k = (mx.random.normal(shape).astype(dtype) for _ in "qk")
+    else:
+        packed = mx.random.normal((1, seq, 3, *shape[2:])).astype(dtype)
+        q, k = packed[:, :, 0], packed[:, :, 1]
+    weight = mx.random.uniform(0.5, 1.5, (spec.head_dim,)).astype(dtype)
+    place = mx.arange(seq)
+    grid = [place * 0] * (spec.axes - 2) + [place // GRID_WIDTH, place % GRID_WIDTH]
+    tables = variant.cos_sin(mx.stack(grid)[:, None])
+    # As models keep them: for every column, and ready to broadcast over the heads.
+    spread = mx.tile if spec.layout == "half" else lambda t, n: mx.repeat(t, n, -1)
+    cos, sin = (spread(table, 2)[:, :, None] for table in tables)
+    two = mx.array(2, dtype)
+    mx.eval(q, k, weight, tables, cos, sin)
+
+    def chain(x: mx.array) -> mx.array:
+        x = mx.fast.rms_norm(x, weight, EPS) if is_diffusion else x
+        head = x[..., : spec.rotary_dim].astype(mx.float32)
+        if spec.layout == "half":
+            partners = mx.concatenate(
+                [-head[..., spec.pairs :], head[..., : spec.pairs]], -1
+            )
+        else:
+            partners = mx.stack([-head[..., 1::2], head[..., ::2]], -1).flatten(-2)
+        y = (head * cos + partners * sin).astype(x.dtype)
+        if spec.rotary_dim == spec.head_dim:
+            return y
+        return mx.concatenate([y, x[..., spec.rotary_dim :]], -1)
+
+    def ours(q: mx.array, k: mx.array, _: object) -> Any:
+        if is_diffusion:
+            return variant.norm_rope_qk(
+                q, k, weight, weight, EPS, cos_sin=tables, seq_axis=1
+            )
+        return variant.rope_qk(q, k, cos_sin=tables, seq_axis=1)
+
+    calls: dict[str, Call] = {OURS: ours, CHAIN: lambda q, k, _: (chain(q), chain(k))}
+    calls[f"{CHAIN}, compiled"] = mx.compile(calls[CHAIN])
+    calls[FLOOR] = lambda q, k, _: (q * two, k * two)
+    weights = (weight, weight) if is_diffusion else ()
+    case = Case(
+        cell.workload.name,
+        "rope_qk",
+        (q, k),
+        weights=weights,
+        cos_sin=tables,
+        seq_axis=1,
+    )
+    return case, calls
