@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ._rotation import Arrays, Call, Rotate
 
-STAMP = "4deb95f4bccc"
+STAMP = "fd29ee28d122"
 
 
 class Backend(abc.ABC):
@@ -26,7 +26,7 @@ class Backend(abc.ABC):
         """What `forward` would like looked up ahead, for all calls at this offset."""
         return ()
 
-    def is_worth_a_trace(self, x: mx.array) -> bool:
+    def is_worth_a_trace(self, x: mx.array, has_norm: bool) -> bool:
         return True
 
     def replayable(self, apply: Callable[..., Any]) -> tuple[Any, Any]:
@@ -70,7 +70,7 @@ class Backend(abc.ABC):
                 by_place = mx.vjp(plainly, arrays, seeds)[1][first_place:]
             else:
                 by_place = [mx.zeros_like(place) for place in places]
-            return [*self._pull_back(plain, on(arrays), seeds), *by_place]
+            return [*self.pull_back(plain, on(arrays), seeds), *by_place]
 
         def jvp(arrays: list[mx.array], tangents: Any) -> Arrays:
             pairs = zip(arrays, tangents, strict=True)
@@ -87,7 +87,7 @@ class Backend(abc.ABC):
         outputs: Arrays = function([*call.xs, *call.weights, *call.where])
         return outputs
 
-    def _pull_back(self, plain: Rotate, call: Call, seeds: Arrays) -> Arrays:
+    def pull_back(self, plain: Rotate, call: Call, seeds: Arrays) -> Arrays:
         """The gradients of the xs and the weights. A rotation's transpose reverses it."""
         back = call._replace(xs=seeds, weights=(), gain=-call.gain)
         if not call.weights:

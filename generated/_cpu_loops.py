@@ -7,13 +7,14 @@ here gives the same bits and vectorises. It rests on one fact: shifted left by 1
 float16's magnitude bits are the float32 of its value times 2**-112.
 """
 
+import itertools
 import os
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import mlx.core as mx
 
-STAMP = "16a51fb400bd"
+STAMP = "8d6e1b699b9d"
 
 F = TypeVar("F", bound=Callable[..., mx.array])
 
@@ -30,6 +31,18 @@ def fused(function: F) -> F:
     Only for elementwise code: a slice would raise here, and `mx.take` would go wrong.
     """
     return cast(F, mx.compile(function, shapeless=True))
+
+
+_clock = itertools.count()
+_last_run = mx.compile(lambda _: next(_clock), shapeless=True)
+
+
+def is_traced(x: mx.array) -> bool:
+    """Whether a transform is recording `x`. Only speed may depend on the answer.
+
+    A compiled function runs its Python again for such an array, and not for others.
+    """
+    return _last_run(x) != _last_run(x) and _last_run(_UP) == _last_run(_UP)
 
 
 def is_slow_cast(dtype: mx.Dtype, size: int) -> bool:

@@ -16,7 +16,7 @@ import mlx.core as mx
 from ._cpu_loops import fused
 from ._rotation import Arrays, Pair
 
-STAMP = "09f8bb584e3d"
+STAMP = "0ed918894a23"
 
 # Decoding walks forward, so look up this many positions at a time.
 _WINDOW = 128
@@ -50,7 +50,21 @@ class RowFinder:
         mx.eval(self._table, self._shares)
         self._thread = threading.local()
 
-    def find(self, where: Arrays, seq: int) -> mx.array:
+    def find(self, where: Arrays, seq: int) -> Arrays:
+        """The prepared rows for a call."""
+        return self._prepare(self._turns(where, seq))
+
+    def run_from(self, start: int, seq: int) -> Arrays:
+        """The prepared rows of consecutive positions."""
+        if seq >= _WINDOW:
+            return self.find([mx.array([start])], seq)
+        first, window = getattr(self._thread, "window", (0, None))
+        if window is None or not first <= start <= first + _WINDOW - seq:
+            first, window = start, self._turns([mx.array([start])], _WINDOW)
+            self._thread.window = first, window
+        return self._prepare(window[:, :, start - first : start - first + seq])
+
+    def _turns(self, where: Arrays, seq: int) -> mx.array:
         at = where[0]
         if len(where) == 2:
             return _to_complex(*where)[:, None]
@@ -61,31 +75,16 @@ class RowFinder:
         elif len(at) == 1:
             turns = self._find(at)
         else:
-            turns = _merge([*mx.split(self._find(at), len(at))], self._shares)
-        return turns.reshape(len(turns) // seq, 1, seq, self._pairs)
-
-    def run_from(self, start: int, seq: int) -> Arrays:
-        """The prepared rows of consecutive positions."""
-        if seq >= _WINDOW:
-            return self._prepare(self.find([mx.array([start])], seq))
-        first, window = getattr(self._thread, "window", (0, None))
-        if window is None or not first <= start <= first + _WINDOW - seq:
-            first, window = self._thread.window = start, self.run_from(start, _WINDOW)
-        return [rows[:, :, start - first : start - first + seq] for rows in window]
-
-    def with_gain(self, turns: mx.array, gain: float) -> mx.array:
-        if gain == -1:
-            return turns.conj()
-        # In full, as a broadcast would not vectorise.
-        return _scale(turns, mx.array([complex(abs(gain))] * self._pairs), gain < 0)
+            turns = _merge([*mx.split(self._find(at), len(at), 1)], self._shares)
+        return turns.reshape(turns.shape[1] // seq, 1, seq, self._pairs)
 
     def _find(self, positions: mx.array) -> mx.array:
-        """Rows (count, 1, 1, pairs); NaN past the limit."""
+        """Rows (1, count, 1, 1, pairs); NaN past the limit."""
         indices = _indices(positions.reshape(positions.size), *self._fields)
         rows = mx.take(self._table, indices, 0)
         if positions.size * self._pairs <= _FEW_PAIRS:
-            return rows.prod(0)
-        return _product(*mx.split(rows, len(rows))).squeeze(0)
+            return rows.prod(0, keepdims=True)
+        return _product(*mx.split(rows, len(rows)))
 
 
 @fused
@@ -117,8 +116,3 @@ def _merge(rows: Arrays, shares: Arrays) -> mx.array:
 @fused
 def _to_complex(cos: mx.array, sin: mx.array) -> mx.array:
     return cos.astype(mx.float32) + 1j * sin.astype(mx.float32)
-
-
-@fused
-def _scale(turns: mx.array, gain: mx.array, conjugate: bool) -> mx.array:
-    return (turns.conj() if conjugate else turns) * gain

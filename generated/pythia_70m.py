@@ -38,16 +38,16 @@ try:
     )
 
     for _file, _stamp in [
-        (_backend, "4deb95f4bccc"),
-        (_cpu, "b2c50a965c05"),
-        (_cpu_layouts, "62653ed4a2a5"),
-        (_cpu_loops, "16a51fb400bd"),
-        (_cpu_norm, "1375f3d180a9"),
-        (_cpu_rows, "09f8bb584e3d"),
+        (_backend, "fd29ee28d122"),
+        (_cpu, "a20392957f47"),
+        (_cpu_layouts, "8484105373a0"),
+        (_cpu_loops, "8d6e1b699b9d"),
+        (_cpu_norm, "b9e46ebc08b4"),
+        (_cpu_rows, "0ed918894a23"),
         (_kernel, "7510e6c5884e"),
         (_modules, "d0ce0afd5251"),
         (_pythia_70m_data, "85474fa5b378"),
-        (_rotation, "1c8b9c5c0572"),
+        (_rotation, "1a050e3c7ada"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")

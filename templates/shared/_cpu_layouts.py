@@ -1,7 +1,6 @@
 """The rotation of a head on a CPU, for each layout.
 
-Small inputs pay for each operation and large ones for each pass over memory, so they
-take different forms. `rows` is `[cos + i sin]`, or what `prepare` makes of that.
+`rows` is what `prepare` makes of `cos + i sin`, shaped to broadcast over the heads.
 """
 
 import abc
@@ -22,67 +21,94 @@ _ONE = mx.array(1.0)
 
 
 class Layout(abc.ABC):
-    def __init__(self, head_dim: int, pairs: int) -> None:
+    def __init__(self, head_dim: int, pairs: int, is_fused: bool) -> None:
         self._pairs, self._is_partial = pairs, 2 * pairs < head_dim
+        self._is_fused = is_fused
 
     def prepare(self, turns: mx.array) -> Arrays:
         """`turns`, then whatever makes a loop quicker if it is computed ahead."""
         return [turns]
 
+    def with_gain(self, rows: Arrays, gain: float) -> Arrays:
+        if gain == 1:
+            return rows
+        turns = rows[0].conj() if gain < 0 else rows[0]
+        if gain != -1:
+            turns = (turns.view(mx.float32) * abs(gain)).view(mx.complex64)
+        return self.prepare(turns)
+
     def apply(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
         """Rotate `x`, and round it once, to the dtype of `like`."""
+        head = x[..., : 2 * self._pairs] if self._is_partial else x
+        if self._is_fused:
+            turned = self._turn(head, rows, like)
+        else:
+            turned = self._turn_unfused(head, rows).astype(like.dtype)
         if not self._is_partial:
-            return self._turn(x, rows, like)
+            return turned
         output = mx.array(narrow(x, like.dtype))
-        output[..., : 2 * self._pairs] = self._turn(
-            x[..., : 2 * self._pairs], rows, like
-        )
+        output[..., : 2 * self._pairs] = turned
         return output
 
     @abc.abstractmethod
     def _turn(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
         """`apply` for columns that all rotate."""
 
+    @abc.abstractmethod
+    def _turn_unfused(self, x: mx.array, rows: Arrays) -> mx.array:
+        """The same in float32, in the fewest passes over memory."""
+
 
 class Half(Layout):
     """Halves `a` and `b` become the two rows of `a * [cos, sin] + b * [-sin, cos]`."""
 
-    def __init__(self, head_dim: int, pairs: int) -> None:
-        super().__init__(head_dim, pairs)
-        self._row_masks = _row_masks(2, pairs)
+    def __init__(self, head_dim: int, pairs: int, is_fused: bool) -> None:
+        super().__init__(head_dim, pairs, is_fused)
+        self._shares = _columns([0, 1, 0], pairs), _columns([-1, 0, 1], pairs)
         # A tail of whole blocks, each as wide as a half, can pass through the same loop.
         blocks, leftover = divmod(head_dim, pairs)
-        self._has_block_tail = self._is_partial and not leftover
+        self._has_block_tail = is_fused and self._is_partial and not leftover
         if self._has_block_tail:
+            tail = [0] * (blocks - 2)
+            top, bottom = _columns([1, 0, *tail], pairs), _columns([0, 1, *tail], pairs)
             is_tail = mx.array([[block > 1] * pairs for block in range(blocks)])
-            self._block_masks = (*_row_masks(blocks, pairs), is_tail)
+            self._block_masks = top, bottom, is_tail
 
     def prepare(self, turns: mx.array) -> Arrays:
-        wide, masks = mx.expand_dims(turns, -2), self._row_masks
-        return [turns, _cos_sin(wide, *masks), _minus_sin_cos(wide, *masks)]
+        # The rows [-sin, cos, sin] hold both factors. One token's own axis can hold them.
+        is_one_token = turns.shape[2] == 1
+        waves = _waves(
+            turns if is_one_token else mx.expand_dims(turns, -2), *self._shares
+        )
+        return [turns, waves[..., 1:, :], waves[..., :2, :]]
+
+    def with_gain(self, rows: Arrays, gain: float) -> Arrays:
+        if gain != -1:
+            return super().with_gain(rows, gain)
+        return [rows[0].conj(), rows[2][..., ::-1, :], rows[1][..., ::-1, :]]
 
     def apply(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
         if not self._has_block_tail or x.size >= _LARGE:
             return super().apply(x, rows, like)
-        blocks = mx.unflatten(x, -1, (-1, self._pairs))
+        blocks = x.reshape(*x.shape[: rows[1].ndim - 2], -1, self._pairs)
         a, b, _ = mx.split(blocks, (1, 2), -2)
-        turns = mx.expand_dims(rows[0], -2)
-        return _mix_blocks(a, b, turns, *self._block_masks, blocks, like).flatten(-2)
+        turns = rows[0] if blocks.ndim == 4 else mx.expand_dims(rows[0], -2)
+        mixed = _mix_blocks(a, b, turns, *self._block_masks, blocks, like)
+        return mixed.reshape(x.shape)
 
     def _turn(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
         shape, size, dtype = x.shape, x.size, like.dtype
         # A fused loop is slow to read 16-bit floats, and to write float16 too.
         if size <= _MAX_WIDENED and is_slow_cast(dtype, size):
             x = like = widen(x)
-        elif _LARGE <= size <= _MAX_WIDENED and rows[1:]:
+        elif _LARGE <= size <= _MAX_WIDENED:
             x = widen(x)
-        a, b = mx.split(mx.expand_dims(x, -2), 2, -1)
-        if rows[1:]:
-            mixed = _mix(a, b, rows[1], rows[2], _ONE, like)
-        else:
-            turns = mx.expand_dims(rows[0], -2)
-            mixed = _mix_turns(a, b, turns, *self._row_masks, like)
-        return narrow(mixed, dtype).reshape(shape)
+        a, b = _halves(x, rows)
+        return narrow(_mix(a, b, rows[1], rows[2], _ONE, like), dtype).reshape(shape)
+
+    def _turn_unfused(self, x: mx.array, rows: Arrays) -> mx.array:
+        a, b = _halves(x.astype(mx.float32), rows)
+        return (a * rows[1] + b * rows[2]).reshape(x.shape)
 
 
 class Interleaved(Layout):
@@ -92,24 +118,27 @@ class Interleaved(Layout):
         turned = _multiply(widen(x).view(mx.complex64), rows[0])
         return narrow(turned.view(mx.float32), like.dtype)
 
+    def _turn_unfused(self, x: mx.array, rows: Arrays) -> mx.array:
+        # MLX's own complex product is slow, and so is a copy with a step of two.
+        cos, sin = rows[0].real, rows[0].imag
+        own, across = (mx.stack(p, -1).flatten(-2) for p in ([cos, cos], [-sin, sin]))
+        x = x.astype(mx.float32)
+        both = x.view(mx.uint64)
+        return x * own + (both << 32 | both >> 32).view(mx.float32) * across
 
-def _row_masks(rows: int, pairs: int) -> tuple[mx.array, mx.array]:
-    """Ones in row 0, and ones in row 1. In full, as a broadcast would not vectorise."""
-    top, bottom = (
-        mx.array([[float(row == chosen)] * pairs for row in range(rows)])
-        for chosen in (0, 1)
-    )
-    return top, bottom
+
+def _halves(x: mx.array, rows: Arrays) -> list[mx.array]:
+    return [*mx.split(x if rows[1].ndim == 4 else mx.expand_dims(x, -2), 2, -1)]
+
+
+def _columns(values: list[int], pairs: int) -> mx.array:
+    """A row for each value. In full, as a broadcast would not vectorise."""
+    return mx.array([[float(value)] * pairs for value in values])
 
 
 @fused
-def _cos_sin(turns: mx.array, top: mx.array, bottom: mx.array) -> mx.array:
-    return turns.real * top + turns.imag * bottom
-
-
-@fused
-def _minus_sin_cos(turns: mx.array, top: mx.array, bottom: mx.array) -> mx.array:
-    return turns.real * bottom - turns.imag * top
+def _waves(turns: mx.array, of_cos: mx.array, of_sin: mx.array) -> mx.array:
+    return turns.real * of_cos + turns.imag * of_sin
 
 
 @fused
@@ -126,19 +155,6 @@ def _mix(
 
 
 @fused
-def _mix_turns(
-    a: mx.array,
-    b: mx.array,
-    turns: mx.array,
-    top: mx.array,
-    bottom: mx.array,
-    like: mx.array,
-) -> mx.array:
-    mixed = a * _cos_sin(turns, top, bottom) + b * _minus_sin_cos(turns, top, bottom)
-    return mixed.astype(like.dtype)
-
-
-@fused
 def _mix_blocks(
     a: mx.array,
     b: mx.array,
@@ -149,9 +165,9 @@ def _mix_blocks(
     blocks: mx.array,
     like: mx.array,
 ) -> mx.array:
-    return mx.where(
-        is_tail, blocks.astype(like.dtype), _mix_turns(a, b, turns, top, bottom, like)
-    )
+    cos, sin = turns.real, turns.imag
+    mixed = a * (cos * top + sin * bottom) + b * (cos * bottom - sin * top)
+    return mx.where(is_tail, blocks.astype(like.dtype), mixed.astype(like.dtype))
 
 
 @fused

@@ -1,36 +1,34 @@
 """Per-head RMSNorm on a CPU. The result stays in float32."""
 
 import functools
-import math
 import operator
 
 import mlx.core as mx
 
-from ._cpu_loops import fused, widen
+from ._cpu_loops import fused, is_slow_cast, widen
 
 STAMP = ""
 
-# In elements. The longer the input, the more operations a quicker loop is worth.
-_SMALL = 2**14
+# In elements. From here on, two of MLX's own loops beat one fused, which is scalar.
 _LARGE = 2**17
 # MLX adds up in one scalar loop, which is slow, and drifts past the bound if it is long.
 _MAX_RUN = 64
 
 
 def rms_norm(x: mx.array, weight: mx.array, eps: float, offset: float) -> mx.array:
-    width, is_small = x.shape[-1], x.size < _SMALL
-    constants = _constants(width, eps)
+    width = x.shape[-1]
     weight = offset + weight.astype(mx.float32) if offset else weight
-    x = x if is_small else widen(x)
-    folds = 1 if is_small and width <= _MAX_RUN else math.gcd(width, 4)
+    x = widen(x) if is_slow_cast(x.dtype, x.size) else x
+    folds = max(n for n in (1, 2, 4) if n == 1 or width % n == 0 and width >= 16 * n)
     squares = _add_squares(*mx.split(x, folds, -1))
-    if squares.shape[-1] > _MAX_RUN:
-        padded = mx.pad(squares, [(0, 0)] * 3 + [(0, -squares.shape[-1] % 32)])
-        squares = mx.unflatten(padded, -1, (-1, 32)).sum(-1)
-    squares = squares.sum(-1, keepdims=True)
-    if is_small:
-        return _normalise(x, weight, squares, *constants)
-    inverse_rms = _inverse_rms(squares, *constants)
+    if (run := width // folds) > _MAX_RUN:
+        squares = (
+            mx.pad(squares, [(0, 0)] * 3 + [(0, -run % 32)]) if run % 32 else squares
+        )
+        squares = mx.unflatten(squares, -1, (-1, 32)).sum(-1)
+    total = squares.sum(-1, keepdims=True)
+    # `contiguous` stops a replay from fusing the root into every element's loop.
+    inverse_rms = mx.contiguous(_inverse_rms(total, *_constants(width, eps)))
     if x.size < _LARGE:
         return _scale(x, weight, inverse_rms)
     return x * inverse_rms * weight
@@ -56,10 +54,3 @@ def _inverse_rms(squares: mx.array, width: mx.array, eps: mx.array) -> mx.array:
 @fused
 def _scale(x: mx.array, weight: mx.array, inverse_rms: mx.array) -> mx.array:
     return x * inverse_rms * weight
-
-
-@fused
-def _normalise(
-    x: mx.array, weight: mx.array, squares: mx.array, width: mx.array, eps: mx.array
-) -> mx.array:
-    return _scale(x, weight, _inverse_rms(squares, width, eps))

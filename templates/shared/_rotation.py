@@ -110,9 +110,12 @@ class Rotation:
     ) -> Any:
         lengths = {self._shape(x, options[1])[1] for x in arrays[: options[0]]}
         seq, thread = max(lengths), vars(self._thread)
-        # Every layer asks for the same offset, so keep the last one's arrays.
-        keep = functools.lru_cache(maxsize=1)(functools.partial(self._place, backend))
-        place = thread.setdefault("places", {}).setdefault(backend, keep)
+        if backend not in (places := thread.setdefault("places", {})):
+            # Every layer asks for the same offset, so keep the last one's arrays.
+            places[backend] = functools.lru_cache(1)(
+                functools.partial(self._place, backend)
+            )
+        place = places[backend]
         where = where if isinstance(where, tuple | list) and where else [where]
         if form in ("int", "offset") and not isinstance(where[0], mx.array):
             key = key if form == "int" else None
@@ -126,7 +129,11 @@ class Rotation:
         if thread["misses"] == 1:
             thread["traces"] = {}
         outputs = apply(functools.partial(backend.rotate, self.plain), *arrays, *where)
-        if key and len(lengths) == 1 and backend.is_worth_a_trace(arrays[0]):
+        if (
+            key
+            and len(lengths) == 1
+            and backend.is_worth_a_trace(arrays[0], len(arrays) > 2)
+        ):
             if key not in thread["traces"]:
                 replay, trace = backend.replayable(apply)
                 thread["traces"][key] = replay, place, seq, trace
