@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ class Folder:
     # The scratch folders of builds that were killed.
     leftovers: list[str]
 
-    @property
+    @cached_property
     def variant_files(self) -> dict[str, str]:
         """The variant of each file that ropegen wrote for one."""
         return {
@@ -36,12 +37,12 @@ class Folder:
             if (name := variant_of(file)) and is_ours(file, text)
         }
 
-    @property
+    @cached_property
     def variants(self) -> list[str]:
         """Those whose module is here."""
         return [v for file, v in self.variant_files.items() if file == f"{v}.py"]
 
-    @property
+    @cached_property
     def copies(self) -> list[str]:
         """Generated files that the user has given another name."""
         return [

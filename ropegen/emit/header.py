@@ -28,7 +28,7 @@ def has_header(text: str) -> bool:
 def is_ours(file: str, text: str) -> bool:
     """Whether ropegen wrote this file under this name. A renamed copy is the user's."""
     header, name = " ".join(_opening_comments(text)), variant_of(file)
-    named = re.search(rf"{MARK} (\w+(?: \(\w+\))?):", header)
+    named = re.search(rf"{re.escape(MARK)} (\w+(?: \(\w+\))?):", header)
     # The first release gave the name alone.
     titles = (name, title(name)) if name else (None,)
     return has_header(text) and (named and named[1]) in titles

@@ -24,11 +24,14 @@ variants.other = { head_dim = 2, max_len = 4 }
 
 
 @pytest.fixture
-def built(ropegen_cli):
+def built(ropegen_cli, tmp_path_factory):
     """A folder with two configured variants, and one made with flags."""
     Path("pyproject.toml").write_text(CONFIG)
-    for command in ("build --no-verify", f"{FLAGS} --base 77 --name flagged"):
-        assert ropegen_cli(command).exit_code == 0
+    original = tmp_path_factory.getbasetemp() / "one_unit"
+    if not original.exists():
+        for command in ("build --no-verify", f"{FLAGS} --base 77 --name flagged"):
+            assert ropegen_cli(command, "--out", original).exit_code == 0
+    shutil.copytree(original, OUT)
     return ropegen_cli
 
 
@@ -47,9 +50,7 @@ def test_new_shared_code_verifies_every_variant_and_runs_none_from_disk(built):
     assert reported(built("build small --no-verify")) == {"small"}
     append("__init__.py")
     append("flagged.py", "open('ran', 'w')\n")
-    assert "stale: generated/flagged.py" in built("build small --check").output.replace(
-        f"{Path.cwd()}/", ""
-    )
+    assert re.search(r"stale: .*/flagged.py", built("build small --check").output)
     assert built("list").output.count(" stale ") == 3
     result = built("build small")
     assert reported(result) == {"small", "other", "flagged"}
@@ -77,7 +78,10 @@ def test_a_bad_merge_is_mended_from_the_module(built, file):
     assert snapshot(OUT) == before
 
 
-def test_a_folder_from_the_first_release_migrates_with_one_build(ropegen_cli):
+@pytest.mark.parametrize(
+    "build", ["build --no-verify", pytest.param("build", marks=pytest.mark.slow)]
+)
+def test_a_folder_from_the_first_release_migrates_with_one_build(ropegen_cli, build):
     """That release wrote the archive, with `ropegen build` and then with these flags."""
     flagged = "--head-dim 8 --max-len 9 --base 500 --layout interleaved --rotary-dim 4"
     portable = "--head-dim 4 --max-len 9"  # And --backend none.
@@ -92,8 +96,8 @@ def test_a_folder_from_the_first_release_migrates_with_one_build(ropegen_cli):
     with uncompiled():
         before = results()
     assert ropegen_cli("list").output.count(" stale ") == 3
-    result = ropegen_cli("build")
-    assert result.exit_code == 0 and result.output.count("worst error") == 3
+    result = ropegen_cli(build)
+    assert result.exit_code == 0 and reported(result) == set(names)
     with uncompiled():
         for new, old in zip(results(), before, strict=True):
             assert_close(new, old)

@@ -27,7 +27,8 @@ def test_a_file_without_our_header_is_never_overwritten(ropegen_cli, name):
 def test_a_package_keeps_its_own_init(ropegen_cli):
     OUT.mkdir()
     (OUT / "__init__.py").write_text("from elsewhere import mine\n")
-    for command in (FIRST, f"{FIRST} --check", "verify"):
+    build = f"{FIRST} --backend mlx"
+    for command in (build, f"{build} --check", "verify"):
         assert ropegen_cli(command).exit_code == 0
     assert (OUT / "__init__.py").read_text() == "from elsewhere import mine\n"
 
@@ -76,6 +77,7 @@ def test_ctrl_c_waits_for_the_last_rename(ropegen_cli, monkeypatch, request):
     assert ropegen_cli(SECOND.replace("--prune", "--check")).exit_code == 0
 
 
+@pytest.mark.slow
 def test_builds_at_once_leave_one_whole_result(ropegen_cli):
     commands = [FIRST.replace("dim 8", f"dim {dim}") for dim in (2, 4, 8, 16)]
     builds = [
