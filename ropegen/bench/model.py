@@ -219,7 +219,7 @@ def _logits(model: Any, tokens: mx.array, prefilled: int) -> mx.array:
 
 
 def _rounding_limit(model: Any) -> float:
-    """Generous: a wrong rotation moves logits by a large part of their size."""
+    """Coarse in half precision, where each layer adds its own rounding."""
     weights: Any = tree_flatten(model.parameters())
     dtypes = {weight.dtype for _, weight in weights}
     steps = [mx.finfo(d).eps for d in dtypes if mx.issubdtype(d, mx.floating)]
