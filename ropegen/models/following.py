@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
-from ropegen.models import position_keys as names
+from ropegen.models.other_keys import account_for
 from ropegen.models.request import WRITE_IT_YOURSELF, Request
 from ropegen.models.rotation import Model, Rotation
 from ropegen.models.scaling import SCALING_TABLE
@@ -17,7 +17,7 @@ LOCAL_LAYERS = "sliding_attention"
 
 def follow_file(model: Model, stated: Stated, request: Request) -> Model:
     for entry in stated.others:
-        _account_for(entry, model, request)
+        account_for(entry, model, request)
     follower = _Follower(model, request)
     follower.scaling(stated.scaling)
     follower.widths(stated)
@@ -26,46 +26,6 @@ def follow_file(model: Model, stated: Stated, request: Request) -> Model:
         follower.follow(layout, lambda r: replace(r, layout=layout.value))
     follower.check_layer_tables(stated)
     return replace(model, rotations=follower.rotations)
-
-
-def _account_for(entry: Entry, model: Model, request: Request) -> None:
-    """Pass a key that the model's code reads or that changes nothing; refuse the rest."""
-    key, value = entry.key, entry.value
-    if key in names.EMBEDDING_KIND:
-        has_rope = bool(names.ROPE_WORD.search(str(value)))
-    elif key in names.TURNS_ROPE_ON + names.TURNS_ROPE_OFF and value in (True, False):
-        has_rope = value == (key in names.TURNS_ROPE_ON)
-    else:
-        has_rope = None
-    has_axes = request.flags.text_only or model.family.axes
-    if has_rope is False:
-        raise request.refusal(
-            f"{entry}, so this model has no RoPE and there is no variant to add; "
-            f"if its code does not read that key, pass --ignore {key}"
-        )
-    if has_rope or entry.path in model.keys_read or _is_neutral(entry):
-        return
-    if key in names.BESIDE_THE_ROTATION:
-        if remark := names.BESIDE_THE_ROTATION[key]:
-            request.note(f"{entry.path} {remark}")
-    elif key == "rope_ratio" and request.flags.base:
-        # ChatGLM's: it has scaled the base in some releases, and positions in others.
-        request.note(f"--base replaces {entry.path}")
-    elif not (key in names.HAS_AXES and has_axes):
-        raise request.refusal(
-            f"{entry}, and ropegen does not know what that does to positions; if the "
-            f"model's code shows that it leaves the rotation alone, pass --ignore {key}; "
-            f"else {WRITE_IT_YOURSELF}"
-        )
-
-
-def _is_neutral(entry: Entry) -> bool:
-    key, value = entry.key, entry.value
-    if value is False:
-        return bool(names.ADDITION_WORD.search(key) or not names.ROPE_WORD.search(key))
-    if value == 1 and value is not True:
-        return key.endswith(("factor", "ratio", "scale"))
-    return value in ([], {}, "default")
 
 
 class _Follower:
@@ -179,6 +139,8 @@ class _Follower:
         def with_fraction(rotation: Rotation) -> Rotation:
             assert fraction
             changed = rotation.with_parameters(partial_rotary_factor=fraction.value)
+            if rotation.parameters.get("rope_type") == "proportional":
+                return changed
             return self._if_resized(rotation, replace(changed, rotary_dim=None))
 
         def with_columns(rotation: Rotation) -> Rotation:
@@ -205,13 +167,11 @@ class _Follower:
 
     def _note_unused(self, entries: list[Entry | None]) -> None:
         """MLA's weights fix the width of the rotated slice."""
-        widths = {rotation.head_dim for rotation in self.rotations.values()}
+        slices = {rotation.head_dim for rotation in self.rotations.values()}
         whole_head = getattr(self.model.config, "head_dim", None) or 0
         for entry in filter(None, entries):
-            if entry.value != 1 and not widths & {
-                entry.value,
-                entry.value * whole_head,
-            }:
+            agrees = entry.value in (1, *slices) or entry.value * whole_head in slices
+            if not agrees:
                 self.request.note(
                     f"qk_rope_head_dim sets the rotated width, so {entry.path} is unused"
                 )

@@ -1,5 +1,6 @@
 """Builds a model in mlx-lm, without weights, and reads its RoPE modules."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator
@@ -155,7 +156,10 @@ def _build(keys: dict[str, Any]) -> tuple[Any, dict[str, Spec]]:
     except ImportError:
         raise NotBuilt(f"{LIBRARY}, which may know it, is not installed") from None
     try:
-        model_class, args_class = _get_classes(keys)
+        with contextlib.redirect_stdout(None):
+            model_class, args_class = _get_classes(keys)
+    except SystemExit:  # OLMo's module prints and exits if a package is missing.
+        raise NotBuilt(f"{LIBRARY} needs another package for it") from None
     except Exception:  # noqa: BLE001 (a type may not even be a name)
         raise NotBuilt(f"{LIBRARY} does not know it either") from None
     try:

@@ -1,6 +1,7 @@
 """Reads a model whose type transformers knows, as transformers' code would."""
 
 import reprlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +38,11 @@ def read_model(part: Part, stated: Stated, request: Request) -> Model | None:
     request.note(family.note)
     rotations = _rotations(config, family, request)
     rotations = quirks_of(config.model_type).rotations(rotations, config)
+    tables = {table.key: table.value for table in stated.layer_tables}
+    for name, rotation in rotations.items():
+        for key in _unread_parameters(rotation, family, name in tables, request):
+            path = f"{name}.{key}" if key in tables.get(name, ()) else key
+            request.note_followed(path, LIBRARY)
     keys_read = _keys_read(part, stated, config)
     return Model(rotations, family, LIBRARY, keys_read, config)
 
@@ -55,6 +61,25 @@ def _standard_keys(part: Part, stated: Stated) -> dict[str, Any]:
     table = "rope_parameters" if is_newer else "rope_scaling"
     keys = {key: keys[key] for key in keys if key not in names.SCALING_TABLES}
     return keys | {table: stated.scaling}
+
+
+def _unread_parameters(
+    rotation: Rotation, family: Family, has_own_table: bool, request: Request
+) -> Iterator[str]:
+    """The parameters that a configuration holds, but its model's code passes over."""
+    if not rotation.is_used:
+        return
+    given = rotation.parameters.get
+    kind = given("rope_type")
+    is_partial = given("partial_rotary_factor") not in (None, 1)
+    sets_width = family.width_key or kind == "proportional" or request.flags.rotary_dim
+    if is_partial and not sets_width:
+        yield "partial_rotary_factor"
+    if kind == "dynamic" and given(TRAINED_LENGTH) not in (None, rotation.context):
+        yield TRAINED_LENGTH
+    # It looks for this key beside the layer types' tables, not in them.
+    if kind == "yarn" and has_own_table and given("truncate") is False:
+        yield "truncate"
 
 
 def _keys_read(part: Part, stated: Stated, config: Any) -> frozenset[str]:
@@ -116,9 +141,6 @@ def _rotations(config: Any, family: Family, request: Request) -> dict[str, Rotat
         if isinstance(table, dict):
             is_used = name in config.layer_types
             rotations[name] = replace(rotation(table, name), is_used=is_used)
-            # It looks for this key beside the layer types' tables, not in them.
-            if is_used and table.get("truncate") is False:
-                request.note_followed("truncate", LIBRARY)
     return rotations
 
 
@@ -131,21 +153,12 @@ def _rotation(
     # The older types, with a fixed base, have no head_dim key.
     head_dim = None if family.fixed_base else count("head_dim")
     fraction = parameters.get("partial_rotary_factor")
-    kind = parameters.get("rope_type")
     if family.width_key == "qk_rope_head_dim":
         head_dim = count("qk_rope_head_dim") or head_dim
     elif fraction is None and family.default_partial_factor:
         parameters = parameters | {
             "partial_rotary_factor": family.default_partial_factor
         }
-    is_partial = fraction not in (None, 1) and kind != "proportional"
-    if is_partial and not family.width_key and not request.flags.rotary_dim:
-        request.note_followed("partial_rotary_factor", LIBRARY)
-    if kind == "dynamic" and parameters.get(TRAINED_LENGTH) not in (
-        None,
-        count("max_position_embeddings"),
-    ):
-        request.note_followed(TRAINED_LENGTH, LIBRARY)
     if not head_dim:
         size, heads = (
             request.checked(key, getattr(config, key, None), Count)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, StrictBool
 
 from ropegen.config.spec import Section
+from ropegen.models.position_keys import HAS_AXES
 from ropegen.models.request import Request
 from ropegen.models.rotation import Model
 
@@ -17,9 +18,11 @@ def read_sections(
     """The variant keys that give each pair its position axis."""
     given = parameters.get("mrope_section")
     axes = _axes(model, parameters, request)
-    if axes == "other" or (given and axes is None):
+    stated = [key for key in ("mrope_section", *HAS_AXES) if parameters.get(key)]
+    if axes == "other" or (stated and axes is None):
+        key = stated[0] if stated else "mrope_section"
         raise request.refusal(
-            "mrope_section: ropegen cannot assign this model's pairs to position axes; "
+            f"{key}: ropegen cannot assign this model's pairs to position axes; "
             "pass --text-only for a variant that is right for text"
         )
     if axes is None:

@@ -33,16 +33,13 @@ def read_specs(keys: dict[str, Any], request: Request) -> dict[str, Spec]:
             stated = read_stated(part, request)
             model = _read_model(part, stated, request)
         specs = make_specs(follow_file(model, stated, request), request)
+        quirks = quirks_of(part.model_type)
         for name, spec in specs.items():
-            changes = quirks_of(part.model_type).spec_changes(
-                spec, model.config, request
-            )
+            changes = quirks.spec_changes(spec, model.config, request)
             specs[name] = changed(spec, changes, request)
             request.note(length_note(specs[name]))
-        if (
-            model.library not in (None, from_diffusers.LIBRARY)
-            and not flags.change_the_rotation
-        ):
+        is_language_model = model.library not in (None, from_diffusers.LIBRARY)
+        if is_language_model and not flags.change_the_rotation:
             from_mlx_lm.note_differences(file, specs, request)
     return specs
 

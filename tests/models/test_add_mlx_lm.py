@@ -87,6 +87,12 @@ def test_refusals(keys, named, tmp_path):
     assert named in refusal(tmp_path, keys)
 
 
+def test_a_module_that_exits_on_import_does_not_stop_add(tmp_path):
+    result = add_keys(tmp_path, model("olmo"))
+    assert result.exit_code == 0
+    assert result.output.startswith("m: added")
+
+
 def test_without_mlx_lm(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mlx_lm.utils", None)
     assert "is not installed" in refusal(tmp_path, model("mimo"))

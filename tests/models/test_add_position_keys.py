@@ -110,6 +110,7 @@ def test_any_other_key_is_named_and_can_be_waived(keys, named, place, tmp_path):
         ({"blocks": [{}, {"attention": {"rope_theta": 7}}]}, "blocks.1.attention"),
         ({"position_embedding_type": "absolute"}, "no RoPE"),
         ({"qk_rope_head_dim": 8}, "qk_rope_head_dim"),
+        ({"rope_scaling": {"xdrope_section": [2, 2, 2, 2]}}, "xdrope_section"),
         ({"rotary_emb_fraction": 0}, "no RoPE"),
         ({"seq_len_interpolation_factor": 2}, "seq_len_interpolation_factor"),
         (
@@ -158,6 +159,10 @@ def test_an_ambiguous_file_is_refused(keys, named, tmp_path):
             {"model_type": "phi3", "rope_scaling": LONGROPE | {"type": "su"}},
             {"scaling": LONGROPE | {"rope_type": "longrope", "factor": 8}},
         ),
+        (
+            {"rope_scaling": {"type": "proportional"}, "rotary_pct": 0.5},
+            {"scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
+        ),
         ({"rope_scaling": LLAMA3}, {"scaling": LLAMA3, "max_len": 2048}),
         (
             {"rope_scaling": LLAMA3 | {TRAINED: 256}},
@@ -205,6 +210,14 @@ def test_mrope_follows_the_files_interleaving(tmp_path):
     ("keys", "flags", "said"),
     [
         ({"rope_traditional": True}, "", "transformers ignores rope_traditional"),
+        (
+            {
+                "model_type": "gemma3_text",
+                "rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}},
+            },
+            "",
+            "--ignore full_attention.partial_rotary_factor",
+        ),
         ({"rotary_emb_base": 7}, "--base 9", "--base replaces rotary_emb_base"),
         ({"use_logn_attn": True}, "", "use_logn_attn scales the queries"),
         ({"rope_scaling": LINEAR | {"beta_fast": 9}}, "", "beta_fast is not used"),
