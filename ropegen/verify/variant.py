@@ -61,8 +61,7 @@ def verify_variant(
         # Start the compilers first, so that they work while the other backends run.
         for backend, host in hosts.items():
             with host.collecting(), uncompiled(), _blame(name, backend, "launch"):
-                for case in verifier.cases:
-                    case.run(variant, backend)
+                verifier.launch_each_kernel(backend)
         places = {}
         for backend in sorted(["mlx", *backends], key=hosts.__contains__):
             places[backend] = verifier.check_backend(backend, hosts.get(backend))
@@ -93,6 +92,14 @@ class _Verifier:
             with contextlib.suppress(ValueError):
                 variant.rope(x, offset, backend="mlx")
                 raise Mismatch(f"offset {offset} passes the limit, but did not raise")
+
+    def launch_each_kernel(self, backend: str) -> None:
+        """Makes the calls that checking will make, and ignores the results."""
+        for case in self.cases:
+            case.run(self._variant, backend)
+        for _, check in transform_checks(self._variant, backend, self._references):
+            with contextlib.suppress(Mismatch):
+                check()
 
     def check_backend(self, backend: str, host: Host | None) -> str:
         """Returns where it ran."""

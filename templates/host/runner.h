@@ -15,6 +15,7 @@ namespace host {
 
 constexpr int simd_width = 32;
 constexpr int max_exchanges = 256;
+constexpr int time_limit_seconds = 60;
 constexpr int max_buffers = 31; // Metal's limit.
 
 static Thread current;
@@ -121,6 +122,7 @@ static void receive(void* into, size_t bytes) {
 }
 
 static int serve(const Kernel* kernels) {
+  alarm(time_limit_seconds);
   Launch l;
   receive(&l, sizeof l);
   if (l.buffers > max_buffers) fail("more buffers than Metal can bind");

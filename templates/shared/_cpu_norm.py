@@ -19,7 +19,7 @@ def rms_norm(x: mx.array, weight: mx.array, eps: float, offset: float) -> mx.arr
     width = x.shape[-1]
     weight = offset + weight.astype(mx.float32) if offset else weight
     x = widen(x) if is_slow_cast(x.dtype, x.size) else x
-    folds = max(n for n in (1, 2, 4) if n == 1 or width % n == 0 and width >= 16 * n)
+    folds = max(n for n in (1, 2, 4) if n == 1 or (width % n == 0 and width >= 16 * n))
     squares = _add_squares(*mx.split(x, folds, -1))
     if (run := width // folds) > _MAX_RUN:
         squares = (

@@ -98,7 +98,7 @@ class Host:
         outputs = list(zip(call["output_shapes"], call["output_dtypes"], strict=True))
         if self._collected is not None:
             self._collected.append(dispatch.source)
-        if self._collected is not None or not _can_evaluate(call["inputs"]):
+        if self._collected is not None or _is_stand_in(call["inputs"]):
             return [mx.full(shape, math.nan, dtype) for shape, dtype in outputs]
 
         buffers: dict[str, bytes] = {}
@@ -129,13 +129,16 @@ class Host:
         return program.run(b"".join([struct.pack("<9q", *launch), *bound]))
 
 
-def _can_evaluate(arrays: list[mx.array]) -> bool:
-    """False under `mx.vmap`, which discards this result and calls its rule instead."""
+def _is_stand_in(arrays: list[mx.array]) -> bool:
+    """Whether nothing will read the result.
+
+    `mx.vmap` discards it and calls its rule, and a variant makes its traces on zeros.
+    """
     try:
         mx.eval(arrays)
     except ValueError:
-        return False
-    return True
+        return True
+    return not mx.any(arrays[0])
 
 
 def _buffer(data: bytes, origin: int = 0, is_output: bool = False) -> bytes:

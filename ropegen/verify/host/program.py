@@ -21,9 +21,9 @@ TRAP_FLAGS = (
     "-fsanitize=alignment,bounds,integer-divide-by-zero,signed-integer-overflow",
     "-fsanitize-undefined-trap-on-error",
 )
-TIME_LIMIT_SECONDS = 120
 
 _CRASHES = {
+    signal.SIGALRM: "it did not finish",
     signal.SIGSEGV: "it read or wrote outside a buffer",
     signal.SIGBUS: "it read or wrote outside a buffer",
     signal.SIGILL: "it made a misaligned access, overran a local array or overflowed",
@@ -91,16 +91,9 @@ class Program:
             errors = [line for line in log.splitlines() if "error" in line]
             reason = errors[0].partition("error")[2].lstrip(": ") if errors else log
             raise KernelFault(f"the kernel does not compile: {reason}")
-        try:
-            done = subprocess.run(
-                [self._path],
-                input=request,
-                capture_output=True,
-                check=False,
-                timeout=TIME_LIMIT_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise KernelFault("the kernel did not finish") from None
+        done = subprocess.run(
+            [self._path], input=request, capture_output=True, check=False
+        )
         if done.returncode:
             reason = done.stderr.decode(errors="replace")[:2000]
             crash = _CRASHES.get(-done.returncode, f"exit status {done.returncode}")  # type: ignore[call-overload]
