@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ._rotation import Arrays, Call, Rotate
 
-STAMP = "fd29ee28d122"
+STAMP = "97a54b163c6a"
 
 
 class Backend(abc.ABC):
@@ -26,7 +26,8 @@ class Backend(abc.ABC):
         """What `forward` would like looked up ahead, for all calls at this offset."""
         return ()
 
-    def is_worth_a_trace(self, x: mx.array, has_norm: bool) -> bool:
+    def is_worth_a_trace(self, arrays: Arrays) -> bool:
+        """`arrays` are the xs, then any norm weights."""
         return True
 
     def replayable(self, apply: Callable[..., Any]) -> tuple[Any, Any]:

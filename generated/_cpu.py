@@ -13,7 +13,7 @@ from ._cpu_norm import rms_norm
 from ._cpu_rows import RowFinder
 from ._rotation import Arrays, Call, Pair, Rotate
 
-STAMP = "a20392957f47"
+STAMP = "ec9fa314fe0e"
 
 # In elements. Past these, a replay saves nothing, or fuses what is quicker apart.
 _MAX_TRACED, _MAX_TRACED_NORM = 2**20, 2**17
@@ -71,8 +71,8 @@ class Cpu(_Loops):
         super().__init__(fused, finder)
         self._unfused = _Loops(unfused, finder)
 
-    def is_worth_a_trace(self, x: mx.array, has_norm: bool) -> bool:
-        return x.size < (_MAX_TRACED_NORM if has_norm else _MAX_TRACED)
+    def is_worth_a_trace(self, arrays: Arrays) -> bool:
+        return arrays[0].size < (_MAX_TRACED_NORM if arrays[2:] else _MAX_TRACED)
 
     def rows(self, offset: int, seq: int) -> Arrays:
         return self._finder.run_from(offset, seq) if 0 < seq <= _MAX_KEPT else ()

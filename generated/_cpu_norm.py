@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ._cpu_loops import fused, is_slow_cast, widen
 
-STAMP = "b9e46ebc08b4"
+STAMP = "d795342172e7"
 
 # In elements. From here on, two of MLX's own loops beat one fused, which is scalar.
 _LARGE = 2**17

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import mlx.core as mx
 
-STAMP = "1a050e3c7ada"
+STAMP = "e9cd5cfc202a"
 
 Arrays: TypeAlias = Sequence[mx.array]
 Pair: TypeAlias = tuple[mx.array, mx.array]
-# The number of xs, then as in `Call`: seq_axis, gain, and for a norm, eps and weight_offset.
+# The number of xs, then `Call`'s fields from seq_axis on. A named tuple is slow to make.
 Options: TypeAlias = tuple[Any, ...]
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
@@ -53,6 +53,16 @@ class Call(NamedTuple):
 Rotate: TypeAlias = Callable[[Call], Arrays]
 
 
+class _Recent(threading.local):
+    """What is kept between calls: for each thread, as MLX's traces and lazy arrays are."""
+
+    def __init__(self, place: Callable[..., Arrays]) -> None:
+        # Every layer asks for the same offset.
+        self.place = functools.lru_cache(maxsize=1)(place)
+        self.traces: dict[object, tuple[Any, ...]] = {}
+        self.misses = 0
+
+
 @dataclass
 class Rotation:
     """One variant's rotation. `look_up` and `turn` are its plain form."""
@@ -71,8 +81,7 @@ class Rotation:
         if [*map(int, re.findall(r"\d+", version)[:3])] < [0, 32, 5]:
             raise ImportError(f"this code needs MLX 0.32.5 or newer, not {version}")
         self._no_weight = mx.array([1.0] * self.head_dim)
-        # For each thread, as MLX's traces and lazy arrays are.
-        self._thread = threading.local()
+        self._recent = _Recent(self._place)
 
     def run(
         self,
@@ -95,54 +104,35 @@ class Rotation:
         try:
             device = backend or mx.default_device().type is mx.gpu
             key = (arrays[0].shape, form, device, options)
-            replay, place, seq, _ = self._thread.traces[key]
-            return replay(*arrays, *(place(offset, seq) if form == "int" else where))
+            replay, place, _ = self._recent.traces[key]
+            return replay(*arrays, *(place(offset) if form == "int" else where))
         except (AttributeError, LookupError, TypeError, ValueError):
-            pass  # A new call, one under a transform, or one that the checks will refuse.
-        return self._run_new(key, self._backend(backend), form, options, arrays, where)
+            pass  # A new call, one under a transform, or one that the checks refuse.
 
-    def _run_new(
-        self,
-        key: Any,
-        backend: Any,
-        form: str,
-        options: Options,
-        arrays: Any,
-        where: Any,
-    ) -> Any:
-        lengths = {self._shape(x, options[1])[1] for x in arrays[: options[0]]}
-        seq, thread = max(lengths), vars(self._thread)
-        if backend not in (places := thread.setdefault("places", {})):
-            # Every layer asks for the same offset, so keep the last one's arrays.
-            places[backend] = functools.lru_cache(1)(
-                functools.partial(self._place, backend)
-            )
-        place = places[backend]
+        chosen, recent = self._backend(backend), self._recent
+        count, seq_axis, *_ = options
+        lengths = {self._shape(x, seq_axis)[1] for x in arrays[:count]}
+        place = functools.partial(recent.place, chosen, max(lengths))
         where = where if isinstance(where, tuple | list) and where else [where]
-        if form in ("int", "offset") and not isinstance(where[0], mx.array):
+        if form in ("int", "offset") and not isinstance(offset, mx.array):
             key = key if form == "int" else None
-            form, where = "int", place(self._checked_int(where[0], seq), seq)
+            form, where = "int", place(self._checked_int(offset, 1))
         apply = functools.partial(self._apply, form, len(arrays), options)
-        if backend is None:
+        if chosen is None:
             return apply(self.plain, *arrays, *where)
-
-        # MLX keeps a function's traces for as long as it lives, so start afresh at times.
-        thread["misses"] = thread.get("misses", 0) % _MAX_TRACES + 1
-        if thread["misses"] == 1:
-            thread["traces"] = {}
-        outputs = apply(functools.partial(backend.rotate, self.plain), *arrays, *where)
-        if (
-            key
-            and len(lengths) == 1
-            and backend.is_worth_a_trace(arrays[0], len(arrays) > 2)
-        ):
-            if key not in thread["traces"]:
-                replay, trace = backend.replayable(apply)
-                thread["traces"][key] = replay, place, seq, trace
-            thread["traces"][key][-1](*arrays, *where)
+        outputs = apply(functools.partial(chosen.rotate, self.plain), *arrays, *where)
+        # MLX keeps a function's traces for as long as it lives, so drop them at times.
+        recent.misses += 1
+        if recent.misses % _MAX_TRACES == 0:
+            recent.traces.clear()
+        if key and len(lengths) == 1 and chosen.is_worth_a_trace(arrays):
+            if key not in recent.traces:
+                replay, trace = chosen.replayable(apply)
+                recent.traces[key] = replay, place, trace
+            recent.traces[key][-1](*arrays, *where)
         return outputs
 
-    def _place(self, backend: Any, offset: int, seq: int) -> Arrays:
+    def _place(self, backend: Any, seq: int, offset: int) -> Arrays:
         start = mx.array([self._checked_int(offset, seq)])
         return (start, *(backend.rows(offset, seq) if backend else ()))
 

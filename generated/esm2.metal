@@ -2,7 +2,7 @@
 // esm2 (638f4a4e): head_dim=16 max_len=1026 layout=half rotary_dim=16 inv_freq=[8
 //   values]
 // Rebuild: ropegen build esm2
-// Stamp: 238c187f148f
+// Stamp: 297e964883ff
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -105,14 +105,17 @@ METAL_FUNC Turns look_up(const device float* table, float position, uint32_t uni
   // An invalid position becomes the one whose top digit is the row of NaN.
   const float size = metal::abs(position) < 16777216.0f ? metal::abs(position) : 16777216.0f;
   const uint32_t whole = static_cast<uint32_t>(size);
-  Turns turns = table_row(table, whole % 256, unit);
-  turns = add_angles(turns, table_row(table, 256 + whole / 256 % 256, unit));
-  if (whole >= 65536) {
-    turns = add_angles(turns, table_row(table, 512 + whole / 65536, unit));
+  Turns turns = table_row(table, whole % 64, unit);
+  turns = add_angles(turns, table_row(table, 64 + whole / 64 % 64, unit));
+  if (whole >= 4096) {
+    turns = add_angles(turns, table_row(table, 128 + whole / 4096 % 64, unit));
+  }
+  if (whole >= 262144) {
+    turns = add_angles(turns, table_row(table, 192 + whole / 262144, unit));
   }
   if (source == fractions) {
     float rest = size - static_cast<float>(whole);
-    Turns small = table_row(table, 769, unit); // The frequencies.
+    Turns small = table_row(table, 257, unit); // The frequencies.
 #pragma clang loop unroll(full)
     for (int i = 0; i < width; i++) {
       small.sine[i] = metal::precise::sin(rest * small.cosine[i]);

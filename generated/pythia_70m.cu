@@ -2,7 +2,7 @@
 // pythia_70m (0c26c210): head_dim=64 max_len=2048 base=10000.0 layout=half
 //   rotary_dim=16
 // Rebuild: ropegen build pythia_70m
-// Stamp: 1f7c73eaf788
+// Stamp: 4aaab7b4c5c9
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -107,14 +107,17 @@ __device__ __forceinline__ Turns look_up(const float* table, float position, uin
   // An invalid position becomes the one whose top digit is the row of NaN.
   const float size = fabsf(position) < 16777216.0f ? fabsf(position) : 16777216.0f;
   const uint32_t whole = static_cast<uint32_t>(size);
-  Turns turns = table_row(table, whole % 256, unit);
-  turns = add_angles(turns, table_row(table, 256 + whole / 256 % 256, unit));
-  if (whole >= 65536) {
-    turns = add_angles(turns, table_row(table, 512 + whole / 65536, unit));
+  Turns turns = table_row(table, whole % 64, unit);
+  turns = add_angles(turns, table_row(table, 64 + whole / 64 % 64, unit));
+  if (whole >= 4096) {
+    turns = add_angles(turns, table_row(table, 128 + whole / 4096 % 64, unit));
+  }
+  if (whole >= 262144) {
+    turns = add_angles(turns, table_row(table, 192 + whole / 262144, unit));
   }
   if (source == fractions) {
     float rest = size - static_cast<float>(whole);
-    Turns small = table_row(table, 769, unit); // The frequencies.
+    Turns small = table_row(table, 257, unit); // The frequencies.
 #pragma unroll
     for (int i = 0; i < width; i++) {
       small.sine[i] = sinf(rest * small.cosine[i]);

@@ -38,16 +38,16 @@ try:
     )
 
     for _file, _stamp in [
-        (_backend, "fd29ee28d122"),
-        (_cpu, "a20392957f47"),
+        (_backend, "97a54b163c6a"),
+        (_cpu, "ec9fa314fe0e"),
         (_cpu_layouts, "8484105373a0"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "b9e46ebc08b4"),
+        (_cpu_norm, "d795342172e7"),
         (_cpu_rows, "0ed918894a23"),
-        (_kernel, "7510e6c5884e"),
+        (_kernel, "03a9d5cdd5b5"),
         (_modules, "d0ce0afd5251"),
-        (_rope_d64_l2048_data, "69c02053e3a1"),
-        (_rotation, "1a050e3c7ada"),
+        (_rope_d64_l2048_data, "9d92feecba36"),
+        (_rotation, "e9cd5cfc202a"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -86,9 +86,10 @@ def _look_up(positions: mx.array) -> _Pair:
     size = mx.where(size < POSITION_LIMIT, size, 2**24)  # That one's row is NaN.
     whole = mx.stop_gradient(size.astype(mx.int32))
     # A row of `cos + i sin` for each digit: angles add when such numbers multiply.
-    turns = _ROWS[whole % 256]
-    turns *= _ROWS[256 + whole // 256 % 256]
-    turns *= _ROWS[512 + whole // 65536]
+    turns = _ROWS[whole % 64]
+    turns *= _ROWS[64 + whole // 64 % 64]
+    turns *= _ROWS[128 + whole // 4096 % 64]
+    turns *= _ROWS[192 + whole // 262144]
     cos, sin = turns.real, turns.imag
     if mx.issubdtype(positions.dtype, mx.floating):
         angles = (size - whole)[..., None] * _ROWS[-1].real
@@ -115,13 +116,13 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "rope_d64_l2048.metal", "f16b83f0ade9", _ROWS, lanes=8, axes=1
+            "metal", "rope_d64_l2048.metal", "624f2b1251b5", _ROWS, lanes=8, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "rope_d64_l2048.cu", "1b8d14cb061f", _ROWS, lanes=8, axes=1
+            "cuda", "rope_d64_l2048.cu", "c404f1ce73e6", _ROWS, lanes=8, axes=1
         ),
         "cpu": _cpu.Cpu(
-            _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[8, 8, 8]
+            _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[6, 6, 6, 6]
         ),
     },
 )

@@ -37,15 +37,15 @@ try:
     )
 
     for _file, _stamp in [
-        (_backend, "fd29ee28d122"),
-        (_cpu, "a20392957f47"),
+        (_backend, "97a54b163c6a"),
+        (_cpu, "ec9fa314fe0e"),
         (_cpu_layouts, "8484105373a0"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "b9e46ebc08b4"),
+        (_cpu_norm, "d795342172e7"),
         (_cpu_rows, "0ed918894a23"),
-        (_kernel, "7510e6c5884e"),
+        (_kernel, "03a9d5cdd5b5"),
         (_modules, "d0ce0afd5251"),
-        (_rotation, "1a050e3c7ada"),
+        (_rotation, "e9cd5cfc202a"),
         (_smollm2_data, "5c73a1cd920e"),
     ]:
         if _stamp != _file.STAMP:

@@ -31,7 +31,7 @@ def run(
     json_path: Path | None,
     plot_path: Path | None,
 ) -> None:
-    _check_destinations(json_path, plot_path)
+    check_destinations(json_path, plot_path)
     specs = {name: project.variants[name] for name in names}
     with scratch_package(render_folder(project, names)) as load:
         chosen = cells(specs, entries, full)
@@ -76,7 +76,7 @@ def run(
         ) from None
 
 
-def _check_destinations(json_path: Path | None, plot_path: Path | None) -> None:
+def check_destinations(json_path: Path | None, plot_path: Path | None) -> None:
     """Refuse now what would otherwise fail after minutes of timing."""
     for path in filter(None, (json_path, plot_path)):
         if path.is_dir() or not path.parent.is_dir():

@@ -86,9 +86,9 @@ def bench(
                 "--full, --entry or --plot"
             )
         from ropegen.bench import model as whole_model
-        from ropegen.bench.run import _check_destinations
+        from ropegen.bench.run import check_destinations
 
-        _check_destinations(json_path, None)
+        check_destinations(json_path, None)
         whole_model.run(model, json_path, **sizes)
         return
     if sizes:

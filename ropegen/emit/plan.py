@@ -59,18 +59,8 @@ class KernelPlan:
 
 
 def plan_table(spec: Spec) -> TablePlan:
-    """The fewest digits within max_len, and then in all, whose table stays small.
-
-    Each digit adds a multiplication, and its rounding error, to a look-up. Kernels skip
-    those that lie past max_len.
-    """
-    near = min(max((spec.max_len - 1).bit_length(), 16), POSITION_BITS - 1)
-    choices = [[*_share(near, 2), POSITION_BITS - near], _share(POSITION_BITS, 3)]
-    small = (
-        b for b in choices if sum(2**n for n in b) * spec.pairs * 8 <= MAX_TABLE_BYTES
-    )
     digits, row, step = [], 0, 1
-    for bits in next(small, _share(POSITION_BITS, 4)):
+    for bits in _digit_bits(spec):
         digits.append(Digit(bits, step, row))
         row, step = row + 2**bits, step * 2**bits
 
@@ -82,6 +72,22 @@ def plan_table(spec: Spec) -> TablePlan:
         fraction_digits.append(Digit(bits, part, row))
         row += 2**bits
     return TablePlan(spec.pairs, tuple(digits), tuple(fraction_digits))
+
+
+def _digit_bits(spec: Spec) -> list[int]:
+    """Two digits within max_len if the table then stays small; else three, or four.
+
+    Each digit adds a multiplication to a look-up. Kernels skip those past max_len.
+    """
+    near = min((spec.max_len - 1).bit_length(), POSITION_BITS - 1)
+    three, four = _share(POSITION_BITS, 3), _share(POSITION_BITS, 4)
+    if near <= sum(four[:2]):
+        return four
+    choices = [three]
+    if near > sum(three[:2]):
+        choices.insert(0, [*_share(near, 2), POSITION_BITS - near])
+    most_rows = MAX_TABLE_BYTES // (spec.pairs * 8)
+    return next((c for c in choices if sum(2**bits for bits in c) <= most_rows), four)
 
 
 def _share(bits: int, digits: int) -> list[int]:

@@ -66,8 +66,10 @@ class Case:
     def _call(self, variant: Any, **options: Any) -> Any:
         xs = list(self.inputs)
         match self.entry:
-            case "rope" | "rope_qk" | "shift":
+            case "rope" | "rope_qk":
                 return getattr(variant, self.entry)(*xs, **options)
+            case "shift":
+                return variant.shift(*xs, **options | {"offset": self.offset})
             case "inverse":
                 return variant.rope(*xs, inverse=True, **options)
             case "gradient":

@@ -24,7 +24,8 @@ class Backend(abc.ABC):
         """What `forward` would like looked up ahead, for all calls at this offset."""
         return ()
 
-    def is_worth_a_trace(self, x: mx.array, has_norm: bool) -> bool:
+    def is_worth_a_trace(self, arrays: Arrays) -> bool:
+        """`arrays` are the xs, then any norm weights."""
         return True
 
     def replayable(self, apply: Callable[..., Any]) -> tuple[Any, Any]:

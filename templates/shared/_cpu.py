@@ -69,8 +69,8 @@ class Cpu(_Loops):
         super().__init__(fused, finder)
         self._unfused = _Loops(unfused, finder)
 
-    def is_worth_a_trace(self, x: mx.array, has_norm: bool) -> bool:
-        return x.size < (_MAX_TRACED_NORM if has_norm else _MAX_TRACED)
+    def is_worth_a_trace(self, arrays: Arrays) -> bool:
+        return arrays[0].size < (_MAX_TRACED_NORM if arrays[2:] else _MAX_TRACED)
 
     def rows(self, offset: int, seq: int) -> Arrays:
         return self._finder.run_from(offset, seq) if 0 < seq <= _MAX_KEPT else ()

@@ -40,11 +40,10 @@ class Kernel(Backend):
         # A thread takes q or k by choosing a pointer, so the two must be of one type.
         if any(len(set(map(_pointer_type, arrays))) > 1 for arrays in (xs, weights)):
             return [self.forward(part)[0] for part in call.split()]
-        at, (batch, _, seq, width) = where[0], xs[0].shape
-        source = "offsets" if at.ndim == 1 else "given" if where[1:] else "positions"
-        is_multi_axis = source == "positions" and len(at) > 1
+        batch, _, seq, width = xs[0].shape
+        source, at = _source_of(where), where[0]
         # Positions for several axes are usually broadcast, and would have to be copied.
-        is_one_token = seq == 1 and not is_multi_axis
+        is_one_token = seq == 1 and (source in ("offsets", "given") or len(at) == 1)
         # The one-token kernel counts elements in 32 bits.
         is_one_token = is_one_token and all(x.size < 2**31 for x in xs)
         if not is_one_token and source == "given":
@@ -52,8 +51,6 @@ class Kernel(Backend):
         elif not is_one_token:
             at = at[:, None] if source == "offsets" else at
             where = [mx.broadcast_to(at, (self._axes, batch, seq))]
-        if source == "positions" and mx.issubdtype(at.dtype, mx.floating):
-            source = "fractions"
 
         run = _RUN if batch * seq >= _MANY_TOKENS and not is_one_token else 1
         heads = [x.shape[1] for x in xs]
@@ -62,12 +59,10 @@ class Kernel(Backend):
             raise ValueError(f"CUDA takes up to {_MAX_CUDA_GRID} rows, or heads")
         # Outputs are written in the caller's order, so that nothing need copy them.
         tokens_first = call.seq_axis not in (-2, 2) and not is_one_token
-        step = int(at.size > (at.shape[-1] if source == "given" else 1))
-        sizes = [heads[0], sum(heads[1:]), step, runs[0], run, seq, int(tokens_first)]
-        factors = (
-            [call.eps, call.weight_offset] if weights else [abs(call.gain), call.gain]
-        )
-        settings = mx.array(sizes, mx.uint32), mx.array(factors, mx.float32)
+        batch_step = int(len(at) > 1 if source == "given" else at.size > 1)
+        sizes = [heads[0], sum(heads[1:]), batch_step, runs[0], run, seq, tokens_first]
+        gains, norm = [abs(call.gain), call.gain], [call.eps, call.weight_offset]
+        settings = mx.array(sizes, mx.uint32), mx.array(norm if weights else gains)
         across = min(_THREADGROUP, 1 << (seq * self._lanes - 1).bit_length())
         flags = (is_one_token, bool(weights), bool(call.weight_offset))
         outputs: Arrays = self._entry(len(xs), source, flags)(
@@ -90,18 +85,12 @@ class Kernel(Backend):
         xs = ["q", "k"][:count]
         weights = [f"{x}_weight" for x in xs if has_norm]
         where = ["cosines", "sines"] if source == "given" else ["positions"]
+        arguments = []
         # Each parameter needs an argument, so an absent array gets a stand-in.
-        pairs = (xs, weights or ["factors"], where)
-        arguments = [
-            f"{name}, "
-            + (
-                "nullptr"
-                if is_one_token or name == "factors"
-                else f"&{name}_strides[0]"
-            )
-            for names in pairs
-            for name in (names[0], names[-1])
-        ]
+        for names in (xs, weights or ["factors"], where):
+            for name in (names[0], names[-1]):
+                has_strides = not is_one_token and name != "factors"
+                arguments += [name, f"&{name}_strides[0]" if has_strides else "nullptr"]
         arguments += ["table, sizes, factors", f"q_out, {xs[-1]}_out"]
         form = ", ".join([*map(str, flags), f"ropegen::{source}"]).lower()
         thread = _THREAD_POSITION[self._name]
@@ -125,6 +114,13 @@ class Kernel(Backend):
                 "run `ropegen build`, and start this program again"
             )
         return text
+
+
+def _source_of(where: Arrays) -> str:
+    """The kernel's name for this source of cos and sin."""
+    if where[0].ndim == 1 or where[1:]:
+        return "given" if where[1:] else "offsets"
+    return "fractions" if mx.issubdtype(where[0].dtype, mx.floating) else "positions"
 
 
 def _pointer_type(array: mx.array) -> tuple[mx.Dtype, bool]:

@@ -82,7 +82,7 @@ def test_traces_do_not_pile_up(real):
             variant.rope(mx.ones((1, size, 16)), backend="metal")
 
     with_metal_graphs(serve)
-    assert 0 < len(variant._ROTATION._thread.traces) <= 256
+    assert 0 < len(variant._ROTATION._recent.traces) <= 256
 
 
 def definitions(*calls):
