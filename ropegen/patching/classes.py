@@ -2,11 +2,13 @@
 
 import copy
 import copyreg
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
+from mlx.utils import tree_flatten
 
 # The instance attribute that holds what `patch` found out about a module.
 NOTES = "_ropegen"
@@ -54,14 +56,15 @@ def restore(module: Module) -> None:
 
 def stock_copy(module: Module) -> Module:
     """A copy to try things on, as it was before any patch. It shares the weights' data."""
-    # A sharded layer's group cannot be copied.
-    groups = {
+    # Compiled functions and a sharded layer's group cannot be copied.
+    shared = {
         id(value): value
         for inner in module.modules()  # type: ignore[no-untyped-call]
-        for value in vars(inner).values()
-        if isinstance(value, mx.distributed.Group)
+        for _, value in cast(Any, tree_flatten([vars(inner), dict(inner)]))
+        if (callable(value) and not inspect.ismethod(value))
+        or isinstance(value, mx.distributed.Group)
     }
-    twin = copy.deepcopy(module, groups)
+    twin = copy.deepcopy(module, shared)
     for inner in twin.modules():  # type: ignore[no-untyped-call]
         restore(inner)
     return twin

@@ -103,7 +103,7 @@ class _Flow:
             after = rest[index + 1 :]
             if name not in self._scope.private:
                 return False
-            if name not in names(statement):
+            if not _uses(statement, name):
                 if _writes_in_place(statement):
                     return False
             elif site := self._sites.get(statement):
@@ -111,7 +111,7 @@ class _Flow:
                     return False
                 move.takers.append((site, site.arrays.index(name)))
                 return True
-            elif isinstance(statement, ast.If) and name not in names(statement.test):
+            elif isinstance(statement, ast.If) and not _uses(statement.test, name):
                 branches = [statement.body, statement.orelse]
                 others = [
                     b for b in branches if not self.carry(move, name, b + after, len(b))
@@ -149,6 +149,16 @@ class _Flow:
                 case _:
                     break
         return node
+
+
+def _uses(node: ast.AST, name: str) -> bool:
+    """Whether it touches the variable for more than what a norm leaves as it is."""
+    match node:
+        case ast.Attribute(ast.Name(), "dtype" | "ndim" | "shape" | "size"):
+            return False
+        case ast.Name(found):
+            return found == name
+    return any(_uses(child, name) for child in ast.iter_child_nodes(node))
 
 
 def _writes_in_place(statement: ast.stmt) -> bool:

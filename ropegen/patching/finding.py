@@ -103,27 +103,32 @@ def spy(x: mx.array, *_: Any, **__: Any) -> NoReturn:
 
 
 def shape_seen(block: Module, method: Callable[..., Any]) -> tuple[int, ...] | None:
-    """The shape that `spy` gets when `method` is traced on made-up hidden states."""
+    """The shape that `spy` gets when `method` is traced on made-up hidden states.
+
+    They hold one token, so a block with no batch axis cannot misread their size.
+    """
+    parameters = list(inspect.signature(method).parameters.values())[2:]
     required = [
-        parameter
-        for parameter in list(inspect.signature(method).parameters.values())[2:]
-        if parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        p.name
+        for p in parameters
+        if (p.default is p.empty and "VAR" not in p.kind.name)
+        or p.name == "position_embeddings"
     ]
 
     def call(x: mx.array, filler: Callable[[mx.array], Any]) -> NoReturn:
-        method(block, x, **{parameter.name: filler(x) for parameter in required})
-        raise _Seen(None)
+        method(block, x, **{name: filler(x) for name in required})
+        raise LookupError("the spy was not called")
 
     block.eval()  # Dropout would draw on the global random state.
     fillers = (lambda x: None, lambda x: 0, lambda x: x, lambda x: (x, x))
     for width, tokens, filler in itertools.product(
-        _input_widths(block), [(1, 3), (3,)], fillers
+        _input_widths(block), [(1, 1), (1,)], fillers
     ):
         try:
             with contextlib.suppress(Exception):
                 trace(lambda x, f=filler: call(x, f), mx.zeros((*tokens, width)))
         except _Seen as seen:
-            shape: tuple[int, ...] | None = seen.args[0]
+            shape: tuple[int, ...] = seen.args[0]
             return shape
     return None
 
@@ -152,11 +157,12 @@ def width_given(place: Place) -> int | None:
     """The width of the heads that a RoPE module's holder hands it, if a trial shows it."""
     if place.holders[0].get(place.name) is not place.module:
         return None
-    for _, _, method in methods(type(place.holders[0])):
-        if place.name in inspect.unwrap(method).__code__.co_names:
+    for _, name, method in methods(type(place.holders[0])):
+        if name == "__call__" or place.name in inspect.unwrap(method).__code__.co_names:
             with contextlib.suppress(Exception):
                 block = stock_copy(place.holders[0])
                 setattr(block, place.name, _Spy(place.module))
-                if (shape := shape_seen(block, method)) and len(shape) > 2:
+                # With no axis for heads, it may be the made-up input itself.
+                if (shape := shape_seen(block, method)) and len(shape) > 3:
                     return shape[-1]
     return None

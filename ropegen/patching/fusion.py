@@ -35,7 +35,7 @@ from ropegen.patching.tables import PositionNotes, Use
 from ropegen.patching.tracing import LeftAlone, Memory
 
 _ATTENTION_NAME = re.compile("Attention|Attn|MLA")
-_NO_PAIR = "no two adjacent calls to a module rotate q and k with the same arguments"
+_NO_PAIR = "no two adjacent calls to a module rotate q and k at the same offset"
 
 
 class _Served(NamedTuple):

@@ -56,25 +56,6 @@ class OffsetNotes(Binding):
         x = x.astype(mx.float32) if self.widens else x
         return self.rope(x, offset, backend=self.backend)
 
-    def each(
-        self,
-        q: mx.array,
-        k: mx.array,
-        q_norm: Deferred,
-        k_norm: Deferred,
-        offset: Any = 0,
-    ) -> Pair:
-        if self.widens:
-            pass
-        elif q_norm is k_norm:
-            return self.rope_qk(q, k, offset, backend=self.backend)
-        elif q_norm and k_norm and q_norm[1] == k_norm[1] and q_norm[2] == k_norm[2]:
-            return self.norm_rope_qk(
-                q, k, q_norm[0], k_norm[0], q_norm[1], offset,
-                weight_offset=q_norm[2], backend=self.backend,
-            )  # fmt: skip
-        return self.rotate(q, k, q_norm, k_norm, offset=offset)
-
 
 @dataclass(frozen=True)
 class PairNotes:
@@ -117,7 +98,11 @@ def defer_norm(block: Module, name: str, x: mx.array) -> tuple[mx.array, Deferre
     norm = _child(block, name)
     try:
         notes = norm._ropegen
-        if notes.read(norm) == notes.settings and x.shape[3:] == (notes.width,):
+        if (
+            notes.read(norm) == notes.settings
+            and x.ndim == 4
+            and x.shape[3] == notes.width
+        ):
             if notes.weight_name is None:
                 return x, (None, notes.eps, 0.0)
             weight = norm[notes.weight_name]
@@ -149,9 +134,23 @@ def rotate_each(
     block: Module, name: str, q: mx.array, k: mx.array, q_norm: Deferred, k_norm: Deferred,
     /, *rest: Any, **options: Any,
 ) -> Pair:  # fmt: skip
-    """`block.name(q, ...), block.name(k, ...)`."""
+    """`block.name(q, ...), block.name(k, ...)`, with at most an offset."""
     try:
-        return _child(block, name)._ropegen.each(q, k, q_norm, k_norm, *rest, **options)  # type: ignore[no-any-return]
+        notes = _child(block, name)._ropegen
+        if type(notes) is OffsetNotes:
+            at = rest[0] if rest else options["offset"] if options else 0
+            if notes.widens:
+                pass
+            elif q_norm is k_norm:
+                return notes.rope_qk(q, k, at, backend=notes.backend)
+            elif (
+                q_norm and k_norm and q_norm[1] == k_norm[1] and q_norm[2] == k_norm[2]
+            ):
+                return notes.norm_rope_qk(
+                    q, k, q_norm[0], k_norm[0], q_norm[1], at,
+                    weight_offset=q_norm[2], backend=notes.backend,
+                )  # fmt: skip
+            return notes.rotate(q, k, q_norm, k_norm, offset=at)
     except UNSERVED:
         pass
     rope = getattr(block, name)

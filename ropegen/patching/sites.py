@@ -137,6 +137,7 @@ class _Finder:
         if not (
             callee
             and callee == self._callee(k_call)
+            and (not callee.module or _is_offset(shared))
             and a != b
             and {a, b} <= self._scope.private
             and _same(shared, [*k_call.args[1:], *k_call.keywords])
@@ -188,6 +189,13 @@ class _Finder:
         pair = arrays[0], arrays[1]
         self.sites.append(Site(callee, is_twice, pair, call, statement, conditions))
         return [*before, statement, *after]
+
+
+def _is_offset(arguments: Sequence[ast.AST]) -> bool:
+    match arguments:
+        case [] | [ast.expr()] | [ast.keyword("offset")]:
+            return True
+    return False
 
 
 def _same(ours: list[ast.AST], theirs: list[ast.AST]) -> bool:

@@ -1,5 +1,6 @@
 """What a patched model calls where its rotations come from positions, tables or angles."""
 
+import copy
 import io
 import threading
 from collections.abc import Callable
@@ -94,7 +95,7 @@ def with_origin(
     tables: Pair, notes: PositionNotes, x: mx.array, positions: mx.array
 ) -> Pair:
     cos, sin = map(Table, tables)
-    cos.origin = sin.origin = _Origin(notes, mx.array(positions), x.dtype)
+    cos.origin = sin.origin = _Origin(notes, copy.copy(positions), x.dtype)
     cos.is_cos = True
     return cos, sin
 
@@ -124,7 +125,7 @@ class _LastAngles(threading.local):
 
     def cos_sin(self, angles: mx.array) -> Pair:
         if self.angles is None or not _is_same_node(self.angles, angles):
-            self.angles, self.tables = mx.array(angles), (angles.cos(), angles.sin())
+            self.angles, self.tables = copy.copy(angles), (angles.cos(), angles.sin())
         return self.tables
 
 

@@ -1,18 +1,18 @@
 """What the tests of `patch` share."""
 
 import collections
-import copy
 
 import mlx.core as mx
 from mlx import nn
 
 import ropegen
+from ropegen.patching.classes import stock_copy
 from ropegen.verify.host.dispatch import launches
 
 
 def patched(model, *variants, **options):
-    """A patched copy, and its report."""
-    twin = copy.deepcopy(model)
+    """A newly patched copy, and its report."""
+    twin = stock_copy(model)
     return twin, ropegen.patch(twin, *variants, **options)
 
 

@@ -67,7 +67,7 @@ def test_a_layer_without_rope_is_reported():
 
 def test_without_fuse_modules_are_only_swapped():
     stock = tiny_model("qwen3")
-    model, report = patched(patched(stock)[0], fuse=False, backend="metal")
+    report = ropegen.patch(model := patched(stock)[0], fuse=False, backend="metal")
     assert (len(report.swapped), report.fused, report.diff) == (3, {}, "")
     assert operations(model, mx.array([[1]]))["CustomKernel"] == 6
     assert 0 < change(logits(patched(stock, fuse=False)[0]), logits(stock)) < 1e-4

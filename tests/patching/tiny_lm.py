@@ -14,7 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 LAYERS = 3
 # A value for every key that a type has a field for. Each line is keys that mean alike.
 _SHARED = {
-    "vocab_size vocab_size_per_layer_input": 50,
+    "vocab_size vocab_size_per_layer_input embedding_size": 50,
     "hidden_size hidden_dim d_model n_embd model_dim block_dim dim_model_base": 64,
     "intermediate_size moe_intermediate_size shared_expert_intermediate_size": 32,
     "shared_intermediate_size intermediate_size_mlp ffn_hidden_size block_ff_dim": 32,
@@ -221,5 +221,9 @@ def logits(model):
         cache = make_prompt_cache(model)
         outputs.append(model(tokens))
         outputs += [model(part, cache=cache) for part in mx.split(tokens, [11, 12], 1)]
-    joined = mx.concatenate([output.flatten() for output in outputs])
-    return mx.where(mx.isinf(joined), 0, joined)  # Some types mask tokens out.
+    return joined(outputs)
+
+
+def joined(outputs):
+    values = mx.concatenate([output.flatten() for output in outputs])
+    return mx.where(mx.isinf(values), 0, values)  # Some types mask tokens out.
