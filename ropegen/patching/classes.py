@@ -4,6 +4,7 @@ import copy
 import copyreg
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, cast
 
 import mlx.core as mx
@@ -24,7 +25,7 @@ def stand_in(
         # Pickle would look the class up by name, and find the stock one.
         parts = stock.__reduce_ex__(self, 2)
         is_usual = parts[0] is copyreg.__newobj__  # type: ignore[attr-defined]
-        return (_blank, recipe, *parts[2:]) if is_usual else parts
+        return (_Blank(type(self), recipe), (), *parts[2:]) if is_usual else parts
 
     looks = {
         key: getattr(stock, key) for key in ("__module__", "__qualname__", "__doc__")
@@ -33,9 +34,35 @@ def stand_in(
     return type(stock)(stock.__name__, bases, looks | own | members)  # type: ignore[no-any-return]
 
 
-def _blank(make_class: Callable[..., type[Module]], *arguments: Any) -> Module:
-    cls = make_class(*arguments)
-    return cls.__new__(cls)
+class Override:
+    """A method that gives way if the stock class's own is replaced later."""
+
+    def __init__(self, ours: Callable[..., Any], stock: type, name: str) -> None:
+        self._bind, self._stock, self._name = ours.__get__, stock, name
+        self._theirs = getattr(stock, name)
+
+    def __get__(self, module: Module | None, cls: type) -> Any:
+        if getattr(self._stock, self._name) is self._theirs:
+            return self._bind(module, cls)
+        return inspect.getattr_static(self._stock, self._name).__get__(module, cls)
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """Makes an empty instance: of the very class for a copy, by the recipe for pickle."""
+
+    cls: type[Module]
+    recipe: tuple[Any, ...]
+
+    def __call__(self) -> Module:
+        return self.cls.__new__(self.cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remade, self.recipe
+
+
+def _remade(make_class: Callable[..., type[Module]], *arguments: Any) -> _Blank:
+    return _Blank(make_class(*arguments), (make_class, *arguments))
 
 
 def stock_class(cls: type) -> Any:

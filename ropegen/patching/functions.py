@@ -1,6 +1,8 @@
 """Reads the plain functions that rotate by given tables or angles."""
 
 import contextlib
+import functools
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
@@ -9,14 +11,85 @@ from mlx.nn.layers.base import Module
 
 from ropegen.patching.choosing import Chooser
 from ropegen.patching.classes import stock_copy
-from ropegen.patching.finding import Place, attributes, shape_seen, spy
-from ropegen.patching.probe import Rotator
-from ropegen.patching.reading import by_positions, hints_for, read_first
-from ropegen.patching.tables import Use
-from ropegen.patching.tracing import LeftAlone
+from ropegen.patching.finding import Place, attributes, makes_tables, shape_seen, spy
+from ropegen.patching.probe import Rotator, as_q_and_k
+from ropegen.patching.reading import (
+    by_positions,
+    fingerprint,
+    hints_for,
+    outline,
+    read_first,
+)
+from ropegen.patching.sites import Site
+from ropegen.patching.swapping import Notes
+from ropegen.patching.syntax import Scope
+from ropegen.patching.tables import PositionNotes, Use
+from ropegen.patching.tracing import LeftAlone, Memory
 
 
-def shape_given(block: Module, method: FunctionType, name: str) -> tuple[int, ...]:
+class FunctionReader:
+    def __init__(
+        self, ropes: Iterable[Place], notes: dict[Place, Notes], chooser: Chooser
+    ) -> None:
+        """Those of `ropes` whose tables a function uses are added to `notes`."""
+        makers = (place for place in ropes if makes_tables(place.module))
+        self._makers = {place: fingerprint(place.module) for place in makers}
+        self._notes, self._chooser, self._memory = notes, chooser, Memory()
+
+    def read(self, block: Module, scope: Scope, site: Site) -> tuple[int, Use | None]:
+        """The heads' width, and any use of angles. Raises LeftAlone if no variant fits."""
+        name, arguments, keywords = (
+            str(site.callee),
+            site.call.args[2:],
+            site.call.keywords,
+        )
+        function = scope.method.__globals__[name]
+        is_angles = len(arguments) == 1 and not keywords
+        if not (is_angles if site.is_twice else len(arguments) >= 2):
+            raise LeftAlone("it is not called as (x, angles) or (q, k, cos, sin)")
+        key = scope.method, name, outline(block)
+        shape = self._memory.recall(
+            key, lambda: _shape_given(block, scope.method, name)
+        )
+        if site.is_twice:
+            use = functools.partial(_use_of_angles, function, shape, self._chooser)
+            return shape[-1], self._memory.recall((function, shape), use)
+        rest, options = scope.fixed_arguments(block, arguments[2:], keywords)
+        self._memory.recall(
+            (function, shape[-1], repr(rest), repr(options)),
+            lambda: self._link_makers(function, rest, options, shape[-1]),
+        )
+        return shape[-1], None
+
+    def _link_makers(
+        self,
+        function: FunctionType,
+        rest: tuple[Any, ...],
+        options: dict[str, Any],
+        width: int,
+    ) -> None:
+        """Note the use on each module whose tables `function` turns into a rotation."""
+        memory, reasons = Memory(), []
+        for maker, key in self._makers.items():
+            read = functools.partial(
+                _use_of_tables, function, rest, options, width, maker, self._chooser
+            )
+            try:
+                use = memory.recall(key, read)
+            except LeftAlone as reason:
+                reasons.append(reason)
+                continue
+            notes = self._notes.setdefault(maker, PositionNotes())
+            assert isinstance(notes, PositionNotes)
+            notes.uses.append(use)
+        if len(reasons) == len(self._makers):
+            raise next(
+                iter(reasons),
+                LeftAlone("nothing shows that its tables hold a rotation"),
+            )
+
+
+def _shape_given(block: Module, method: FunctionType, name: str) -> tuple[int, ...]:
     """The shape that `method` gives the global function `name`, or else just its end."""
     spying = FunctionType(
         method.__code__,
@@ -34,7 +107,7 @@ def shape_given(block: Module, method: FunctionType, name: str) -> tuple[int, ..
     raise LeftAlone("nothing shows how wide its heads are")
 
 
-def use_of_tables(
+def _use_of_tables(
     function: FunctionType,
     rest: tuple[Any, ...],
     options: dict[str, Any],
@@ -48,14 +121,14 @@ def use_of_tables(
         # It is given the hidden states, so its tables must not depend on their shape.
         hidden = mx.zeros((x.shape[0], x.shape[2], 6), x.dtype)
         cos, sin = module(hidden, positions)
-        return function(x, x, cos, sin, *rest, **options)
+        return as_q_and_k(function, x, cos, sin, *rest, **options)
 
     trials = ((rotator, width) for rotator in by_positions(maker.module, call))
     reading = read_first(trials, hints_for(maker))
     return Use(function, rest, options, reading.ranks, chooser.bind(reading))
 
 
-def use_of_angles(
+def _use_of_angles(
     function: FunctionType, shape: tuple[int, ...], chooser: Chooser
 ) -> Use:
     """`function(x, angles)`, for x of `(..., seq, heads, head_dim)`."""

@@ -1,40 +1,30 @@
 """Decides what can be fused in each attention block. It changes nothing."""
 
-import ast
-import dis
 import functools
-import inspect
-import itertools
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlx.nn.layers.base import Module
 
 from ropegen.patching.choosing import Chooser
 from ropegen.patching.classes import stock_class
 from ropegen.patching.finding import (
-    ROPE_NAME,
     Place,
-    makes_tables,
-    methods,
     parameter_names,
 )
-from ropegen.patching.functions import shape_given, use_of_angles, use_of_tables
+from ropegen.patching.functions import FunctionReader
 from ropegen.patching.norms import outline_norm, read_norm
-from ropegen.patching.reading import Reading, fingerprint, outline
+from ropegen.patching.reading import Reading
 from ropegen.patching.rewrite import Plan, fused_class, rewrites
 from ropegen.patching.runtime import NormNotes, OffsetNotes, PairNotes
-from ropegen.patching.sites import Callee, Site, gather_sites
-from ropegen.patching.source import method_tree
+from ropegen.patching.scanning import is_attention, possible_sites, rotating_methods
+from ropegen.patching.sites import Site
 from ropegen.patching.swapping import Notes
 from ropegen.patching.syntax import Scope
 from ropegen.patching.tables import PositionNotes, Use
 from ropegen.patching.tracing import LeftAlone, Memory
 
-_ATTENTION_NAME = re.compile("Attention|Attn|MLA")
 _NO_PAIR = "no two adjacent calls to a module rotate q and k at the same offset"
 
 
@@ -68,10 +58,9 @@ class Planner:
         chooser: Chooser,
     ) -> None:
         """`notes` holds the modules to swap. Those that make tables are added to it."""
-        self._readings, self._notes, self._chooser = readings, notes, chooser
+        self._readings, self._notes = readings, notes
         self._ropes = {id(place.module): place for place in readings}
-        makers = (place for place in readings if makes_tables(place.module))
-        self._makers = {place: fingerprint(place.module) for place in makers}
+        self._functions = FunctionReader(readings, notes, chooser)
         self._memory = Memory()
 
     def plan(self, block: Module) -> Fusion | None:
@@ -81,9 +70,9 @@ class Planner:
             n: self._ropes[id(v)] for n, v in block.items() if id(v) in self._ropes
         }
         served, reasons, is_idle = [], [], False
-        for cls, name, method in _rotating_methods(stock, frozenset(ropes)):
+        for cls, name, method in rotating_methods(stock, ropes):
             try:
-                scope, sites = _sites(stock, method, frozenset(ropes))
+                scope, sites = possible_sites(stock, method, frozenset(ropes))
             except LeftAlone as reason:
                 reasons.append(str(reason))
                 continue
@@ -91,14 +80,20 @@ class Planner:
             is_idle |= bool(sites) and not live
             for site in live:
                 try:
-                    width, use = self._serve(block, scope, site, ropes)
+                    if module := site.callee.module:
+                        width, use = (
+                            self._check_module(block, scope, site, ropes[module]),
+                            None,
+                        )
+                    else:
+                        width, use = self._functions.read(block, scope, site)
                 except LeftAlone as reason:
                     reasons.append(f"{site.callee}: {reason}")
                 else:
                     served.append(_Served((cls.__qualname__, name), site, width, use))
         if served:
             return self._fusion(block, served)
-        if is_idle or not _is_attention(block, ropes):
+        if is_idle or not is_attention(block, ropes):
             return None
         skipped = {
             name: rope for name, rope in ropes.items() if rope not in self._notes
@@ -110,42 +105,17 @@ class Planner:
         reading = self._readings[rope]
         return str(reading) if isinstance(reading, LeftAlone) else "it was not swapped"
 
-    def _serve(
-        self, block: Module, scope: Scope, site: Site, ropes: Mapping[str, Place]
-    ) -> tuple[int, Use | None]:
-        """The heads' width, and any use of angles. Raises LeftAlone if no variant fits."""
-        module, name = site.callee
-        arguments, keywords = site.call.args[2:], site.call.keywords
-        if module:
-            return self._check_module(block, scope, site, ropes[module]), None
-        function = scope.method.__globals__[str(name)]
-        is_angles = len(arguments) == 1 and not keywords
-        if not (is_angles if site.is_twice else len(arguments) >= 2):
-            raise LeftAlone("it is not called as (x, angles) or (q, k, cos, sin)")
-        key = scope.method, name, outline(block)
-        shape = self._memory.recall(
-            key, lambda: shape_given(block, scope.method, str(name))
-        )
-        if site.is_twice:
-            use = functools.partial(use_of_angles, function, shape, self._chooser)
-            return shape[-1], self._memory.recall((function, shape), use)
-        rest, options = _fixed_arguments(block, scope, arguments[2:], keywords)
-        self._memory.recall(
-            (function, shape[-1], repr(rest), repr(options)),
-            lambda: self._link_makers(function, rest, options, shape[-1]),
-        )
-        return shape[-1], None
-
     def _check_module(
         self, block: Module, scope: Scope, site: Site, rope: Place
     ) -> int:
+        """The heads' width. Raises LeftAlone unless a variant can take the call."""
         notes, reading = self._notes.get(rope), self._readings[rope]
         if notes is None or isinstance(reading, LeftAlone):
             raise LeftAlone(self._why_skipped(rope))
         arguments, keywords = site.call.args[2:], site.call.keywords
         if isinstance(notes, PositionNotes):
-            given = site.callee.function, *_fixed_arguments(
-                block, scope, arguments[1:], keywords
+            given = site.callee.function, *scope.fixed_arguments(
+                block, arguments[1:], keywords
             )
             is_served = bool(arguments) and not site.is_twice
             is_served &= any(
@@ -168,33 +138,6 @@ class Planner:
                 f"it gets {width} columns, and the variant is for {notes.head_dim}"
             )
         return width
-
-    def _link_makers(
-        self,
-        function: FunctionType,
-        rest: tuple[Any, ...],
-        options: dict[str, Any],
-        width: int,
-    ) -> None:
-        """Note the use on each module whose tables `function` turns into a rotation."""
-        memory, reasons = Memory(), []
-        for maker, key in self._makers.items():
-            read = functools.partial(
-                use_of_tables, function, rest, options, width, maker, self._chooser
-            )
-            try:
-                use = memory.recall(key, read)
-            except LeftAlone as reason:
-                reasons.append(reason)
-                continue
-            notes = self._notes.setdefault(maker, PositionNotes())
-            assert isinstance(notes, PositionNotes)
-            notes.uses.append(use)
-        if len(reasons) == len(self._makers):
-            raise next(
-                iter(reasons),
-                LeftAlone("nothing shows that its tables hold a rotation"),
-            )
 
     def _fusion(self, block: Module, served: list[_Served]) -> Fusion:
         stock, width, norms = stock_class(type(block)), served[0].width, {}
@@ -221,67 +164,3 @@ class Planner:
             f"{'norm_rope_qk' if moves else 'rope_qk'}: {', '.join(dict.fromkeys(parts))}",
             [result.diff for result in results],
         )
-
-
-def _fixed_arguments(
-    block: Module, scope: Scope, arguments: list[ast.expr], keywords: list[ast.keyword]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The values of arguments that are the same in every call."""
-    try:
-        rest = tuple(scope.settled_value(argument, block) for argument in arguments)
-        options = {str(k.arg): scope.settled_value(k.value, block) for k in keywords}
-        # A copy, and one that holds only literals.
-        return ast.literal_eval(repr((rest, options)))  # type: ignore[no-any-return]
-    except (LookupError, SyntaxError, ValueError):
-        raise LeftAlone("its other arguments may differ from call to call") from None
-
-
-def _is_rope_function(value: Any, name: str) -> bool:
-    return (
-        callable(value) and not inspect.isclass(value) and bool(ROPE_NAME.search(name))
-    )
-
-
-@functools.cache
-def _rotating_methods(
-    stock: type, ropes: frozenset[str]
-) -> list[tuple[type, str, FunctionType]]:
-    """The methods that can run, and that name a RoPE module or function."""
-    found, hidden = [], set()
-    for cls, name, method in methods(stock):
-        inner = inspect.unwrap(method)
-        used = inner.__code__.co_names
-        if name not in hidden and any(
-            n in ropes or _is_rope_function(inner.__globals__.get(n), n) for n in used
-        ):
-            found.append((cls, name, method))
-        if not {"super", name} <= set(used):
-            hidden.add(name)
-    return found
-
-
-@functools.cache
-def _sites(
-    stock: type, method: FunctionType, ropes: frozenset[str]
-) -> tuple[Scope, list[Site]]:
-    def may_rotate(callee: Callee, _: bool) -> bool:
-        module, function = callee
-        return module in ropes if module else bool(ROPE_NAME.search(str(function)))
-
-    scope = Scope(stock, method, method_tree(method))
-    return scope, gather_sites(scope, may_rotate)
-
-
-def _is_attention(block: Module, ropes: Mapping[str, Place]) -> bool:
-    if any("offset" in parameter_names(rope.module) for rope in ropes.values()):
-        return True
-    stock = stock_class(type(block))
-    return bool(_ATTENTION_NAME.search(stock.__name__)) and (
-        bool(ropes or _rotating_methods(stock, frozenset())) or _calls_fast_rope(stock)
-    )
-
-
-@functools.cache
-def _calls_fast_rope(stock: type) -> bool:
-    steps = (i.argval for *_, m in methods(stock) for i in dis.get_instructions(m))
-    return ("fast", "rope") in itertools.pairwise(steps)

@@ -33,7 +33,7 @@ def read_norm(module: Module, width: int) -> NormNotes | None:
     }
     with contextlib.suppress(Exception):  # Someone else's code.
         if form := _form(module, weight_name, width, settings):
-            read = operator.attrgetter("__class__", *settings)
+            read = operator.attrgetter("__class__", "__class__.__call__", *settings)
             return NormNotes(read, read(module), width, weight_name, *form)
     return None
 

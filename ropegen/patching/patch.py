@@ -10,7 +10,7 @@ from ropegen.patching.classes import NOTES, become, restore, stock_class
 from ropegen.patching.finding import Place, is_rope, places
 from ropegen.patching.fusion import Fusion, Planner
 from ropegen.patching.reading import Reading, read_modules
-from ropegen.patching.swapping import Notes, check_calls, notes_for, swap
+from ropegen.patching.swapping import Notes, check_calls, notes_for, swapped_class
 from ropegen.patching.tracing import LeftAlone
 
 
@@ -69,11 +69,12 @@ def patch(
     if variants and not (notes or fusions):
         raise ValueError(_why_nothing(report))
 
+    classes = {place: swapped_class(place.module, notes[place]) for place in notes}
     for block in blocks:
         if stock_class(type(block.module)) is not type(block.module):
             restore(block.module)
-    for place, swapped in notes.items():
-        swap(place.module, swapped)
+    for place, cls in classes.items():
+        become(place.module, cls, notes[place])
     for block, fusion in fusions.items():
         for norm, norm_notes in fusion.norms:
             vars(norm)[NOTES] = norm_notes

@@ -54,7 +54,7 @@ class Rotator:
     def _bound(self, where: Any) -> tuple[Callable[..., Any], list[mx.array]]:
         # A copy, as a call may change a module's cache.
         module = stock_copy(self.module)
-        if isinstance(where, np.ndarray):
+        if not isinstance(where, int):
             return lambda x, at: self.call(module, x, at), [mx.array(where, mx.int32)]
         return lambda x: self.call(module, x, where), []
 
@@ -66,6 +66,14 @@ class Rotator:
 
     def ranked(self, positions: Ints) -> Ints:
         return np.asarray(positions[(0,) * (3 - self.rank)])
+
+
+def as_q_and_k(
+    rotate: Callable[..., Any], x: mx.array, *rest: Any, **options: Any
+) -> list[mx.array]:
+    """Two rotations of `x`. Its scale tells k from q, and is undone exactly."""
+    q, k = rotate(x, 2 * x, *rest, **options)
+    return [q, k / 2]
 
 
 @dataclass(frozen=True)
@@ -85,15 +93,12 @@ class Record:
         self._samples: list[_Sample] = []
         for shape, where in self._trials():
             self._try(shape, where)
-        if rotator.placing != "positions":
-            self._try_lengths()
+        self._try_lengths()
 
     def mismatch(self, spec: Spec) -> float:
         """The largest difference, in units of float32 noise: under 1 is a match."""
-        if spec.rotary_dim > self._spec.head_dim or self._rotator.axes not in (
-            1,
-            spec.axes,
-        ):
+        has_axes = self._rotator.axes in (1, spec.axes)
+        if spec.rotary_dim > self._spec.head_dim or not has_axes:
             return math.inf
         oracle = Oracle(spec)
         return max((_difference(oracle, s) for s in self._samples), default=0.0)
@@ -138,11 +143,14 @@ class Record:
 
     def _try_lengths(self) -> None:
         """Evaluate each length at which the recorded operations change."""
-        width = self._spec.head_dim
+        rotator, width = self._rotator, self._spec.head_dim
 
         def recipe(length: int) -> tuple[Any, ...] | None:
+            where = rotator.from_start(1)
+            if rotator.placing == "positions":  # Lazy, and so of no size.
+                where = mx.zeros((*where.shape[:-1], length), mx.int32)
             try:
-                return self._rotator.graph((1, 2, length, width), 0).recipe()
+                return rotator.graph((1, 2, length, width), where).recipe()
             except Exception:  # noqa: BLE001 - longer than its tables.
                 return None
 
@@ -156,7 +164,7 @@ class Record:
             if found not in known:
                 if length > MAX_EVALUATED_LENGTH:
                     raise LeftAlone("what it computes changes with the length")
-                self._try((1, 2, length, width), 0)
+                self._try((1, 2, length, width), rotator.from_start(length))
                 known.add(found)
             if length < rung:
                 return

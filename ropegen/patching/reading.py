@@ -6,7 +6,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -26,7 +26,7 @@ from ropegen.patching.finding import (
     width_given,
 )
 from ropegen.patching.measuring import Hints, measure
-from ropegen.patching.probe import Record, Rotator
+from ropegen.patching.probe import Record, Rotator, as_q_and_k
 from ropegen.patching.tracing import FLOAT_TYPES, LeftAlone, Memory
 from ropegen.verify.case import to_numpy
 
@@ -90,7 +90,11 @@ def fingerprint(module: Module) -> tuple[Any, ...]:
 
     def value_of(leaf: Any) -> Any:
         if isinstance(leaf, mx.array):
-            return str(leaf.dtype), leaf.shape, to_numpy(leaf).tobytes()
+            return (
+                str(leaf.dtype),
+                leaf.shape,
+                hash(memoryview(cast(Any, leaf)).tobytes()),
+            )
         return repr(leaf) if isinstance(leaf, int | float | str | set) else id(leaf)
 
     leaves: Any = tree_flatten(attributes(module), destination={})
@@ -121,21 +125,27 @@ def _read_module(place: Place, widths: Sequence[int]) -> Reading:
 
 def hints_for(place: Place) -> Hints:
     own = attributes(place.module).items()
-    values = [(k, to_numpy(v) if isinstance(v, mx.array) else v) for k, v in own]
+    values = [
+        (key, to_numpy(value) if _is_vector(value) else value) for key, value in own
+    ]
     return [*values, *settings(place)]
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, mx.array) and value.ndim == 1
 
 
 def _rotators(module: Module) -> list[Rotator]:
     if hasattr(sys.modules.get(type(module).__module__), "SPEC"):
         raise LeftAlone("it is a variant's own module")
     if hasattr(module, "apply_rotary"):
-        return by_positions(module, lambda m, x, at: m.apply_rotary(x, x, at))
+        return by_positions(module, lambda m, x, at: as_q_and_k(m.apply_rotary, x, at))
     parameters = parameter_names(module)
     if makes_tables(module) or len(parameters) < 2:
         raise LeftAlone("it is not called as (x, offset) or (q, k)")
-    count = 1 if parameters[1] == "offset" else 2
+    is_single = parameters[1] == "offset"
     if "offset" not in parameters:
-        return [Rotator(module, lambda m, x, _: m(x, x), "start")]
+        return [Rotator(module, lambda m, x, _: as_q_and_k(m, x), "start")]
     offset = inspect.signature(module).parameters["offset"]
 
     def call(m: Module, x: mx.array, at: Any) -> Any:
@@ -143,10 +153,10 @@ def _rotators(module: Module) -> list[Rotator]:
         is_default = (
             isinstance(at, int) and at == 0 and offset.default is not offset.empty
         )
-        outputs = m(*[x] * count, **({} if is_default else {"offset": at}))
-        return [outputs] if count == 1 else outputs
+        options = {} if is_default else {"offset": at}
+        return [m(x, **options)] if is_single else as_q_and_k(m, x, **options)
 
-    return [Rotator(module, call, "offset", is_single=count == 1)]
+    return [Rotator(module, call, "offset", is_single)]
 
 
 def by_positions(module: Module, call: Callable[..., Any]) -> list[Rotator]:
@@ -170,7 +180,11 @@ def _check_own_kernel(module: Module, reading: Reading) -> None:
     )
     positions = rotator.ranked(np.arange(6 * rotator.axes).reshape(-1, 1, 6))
     arrays = mx.array(x), mx.array(x), mx.array(positions, mx.int32)
-    output = stock_copy(module).apply_rotary(*arrays)[0]
+    try:
+        output = stock_copy(module).apply_rotary(*arrays)[0]
+        mx.eval(output)
+    except Exception as error:
+        raise LeftAlone(f"its kernel raised {type(error).__name__}: {error}") from error
     if not np.allclose(
         to_numpy(output), rotator.outputs(x.astype(float), positions)[0], atol=1e-3
     ):
@@ -184,9 +198,7 @@ def _stated_widths(place: Place, others: Sequence[int]) -> Iterator[int]:
         own.get("dims"),
         own.get("dim"),
     ]
-    stated += [
-        2 * v.size for v in own.values() if isinstance(v, mx.array) and v.ndim == 1
-    ]
+    stated += [2 * v.size for v in own.values() if _is_vector(v)]
     yield from (width for width in (*stated, *others) if isinstance(width, int))
 
 
@@ -207,6 +219,12 @@ def _read(rotator: Rotator, width: int, hints: Hints) -> Reading:
     shape, where = (1, 2, 3, width), rotator.from_start(3)
     try:
         graphs = [rotator.graph(shape, where, dtype) for dtype in FLOAT_TYPES]
+        other_mode = stock_copy(rotator.module).train(not rotator.module.training)
+        if (
+            replace(rotator, module=other_mode).graph(shape, where).recipe()
+            != graphs[0].recipe()
+        ):
+            raise LeftAlone("it rotates differently in training")
         spec = measure(rotator, width, hints)
     except LeftAlone:
         raise

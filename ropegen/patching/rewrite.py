@@ -1,6 +1,7 @@
 """Rewrites a block's methods, and makes the class that has them."""
 
 import ast
+import contextlib
 import difflib
 import functools
 from collections.abc import Callable, Iterator
@@ -11,12 +12,13 @@ from typing import Any
 from mlx.nn.layers.base import Module
 
 from ropegen.patching import runtime, tables
-from ropegen.patching.classes import stand_in
+from ropegen.patching.classes import Override, stand_in
 from ropegen.patching.dataflow import Move, find_moves
 from ropegen.patching.finding import methods
 from ropegen.patching.sites import Callee, Site, gather_sites
 from ropegen.patching.source import build_method, method_tree
 from ropegen.patching.syntax import Scope, assign, load, replace
+from ropegen.patching.tracing import LeftAlone
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,16 @@ class Rewritten:
     diff: str
 
 
-@functools.cache
 def fused_class(stock: type, plan: Plan) -> type[Module]:
+    return _fused_class(stock, plan, tuple(methods(stock)))
+
+
+@functools.cache
+def _fused_class(stock: type, plan: Plan, _methods: object) -> type[Module]:
     """A subclass for each class with a rewritten method, so that `super()` finds them."""
     members: dict[type, dict[str, Any]] = {stock: {}}
     for cls, name, rewritten in rewrites(stock, plan):
-        members.setdefault(cls, {})[name] = rewritten.method
+        members.setdefault(cls, {})[name] = Override(rewritten.method, cls, name)
     own = members.pop(stock)
     layers = [type(cls)(cls.__name__, (cls,), names) for cls, names in members.items()]
     return stand_in((stock, *layers), own, fused_class, stock, plan)
@@ -54,7 +60,9 @@ def fused_class(stock: type, plan: Plan) -> type[Module]:
 def rewrites(stock: type, plan: Plan) -> Iterator[tuple[type, str, Rewritten]]:
     for cls, name, method in methods(stock):
         if (cls.__qualname__, name) in plan.methods:
-            yield cls, name, _rewrite(stock, cls, method, plan)
+            # A model may be unpickled where the method has no source.
+            with contextlib.suppress(LeftAlone):
+                yield cls, name, _rewrite(stock, cls, method, plan)
 
 
 @functools.cache

@@ -20,6 +20,7 @@ UNSERVED = (AttributeError, TypeError, ValueError)
 
 # `Module.__getattr__` runs only after a failed look-up, which is slow.
 _child: Any = dict.get
+_ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,13 @@ class Binding:
         return self.rope_qk(q, k, backend=self.backend, **where)
 
 
+@dataclass(frozen=True)
 class OffsetNotes(Binding):
     """For a module that is called as `(x, offset)`."""
+
+    # Its class, and the method that was probed.
+    stock: type
+    stock_call: Callable[..., Any]
 
     def call(self, x: mx.array, offset: Any = 0) -> mx.array:
         x = x.astype(mx.float32) if self.widens else x
@@ -131,29 +137,34 @@ def finish_norm(x: mx.array, norm: Deferred) -> mx.array:
 
 
 def rotate_each(
-    block: Module, name: str, q: mx.array, k: mx.array, q_norm: Deferred, k_norm: Deferred,
-    /, *rest: Any, **options: Any,
-) -> Pair:  # fmt: skip
-    """`block.name(q, ...), block.name(k, ...)`, with at most an offset."""
+    block: Module, name: str, q: mx.array, k: mx.array, q_norm: Deferred,
+    k_norm: Deferred, bare_offset: Any = _ABSENT, offset: Any = _ABSENT,
+) -> Any:  # fmt: skip
+    """`block.name(q, ...), block.name(k, ...)`, with the offset passed in either way."""
     try:
         notes = _child(block, name)._ropegen
-        if type(notes) is OffsetNotes:
-            at = rest[0] if rest else options["offset"] if options else 0
-            if notes.widens:
-                pass
-            elif q_norm is k_norm:
-                return notes.rope_qk(q, k, at, backend=notes.backend)
-            elif (
-                q_norm and k_norm and q_norm[1] == k_norm[1] and q_norm[2] == k_norm[2]
-            ):
-                return notes.norm_rope_qk(
-                    q, k, q_norm[0], k_norm[0], q_norm[1], at,
-                    weight_offset=q_norm[2], backend=notes.backend,
-                )  # fmt: skip
+        if notes.stock.__call__ is notes.stock_call:
+            at = bare_offset if offset is _ABSENT else offset
+            at = 0 if at is _ABSENT else at
+            if not notes.widens:
+                if q_norm is k_norm:
+                    return notes.rope_qk(q, k, at, backend=notes.backend)
+                if (
+                    q_norm
+                    and k_norm
+                    and q_norm[1] == k_norm[1]
+                    and q_norm[2] == k_norm[2]
+                ):
+                    return notes.norm_rope_qk(
+                        q, k, q_norm[0], k_norm[0], q_norm[1], at,
+                        weight_offset=q_norm[2], backend=notes.backend,
+                    )  # fmt: skip
             return notes.rotate(q, k, q_norm, k_norm, offset=at)
     except UNSERVED:
         pass
     rope = getattr(block, name)
+    rest = () if bare_offset is _ABSENT else (bare_offset,)
+    options = {} if offset is _ABSENT else {"offset": offset}
     q = rope(finish_norm(q, q_norm), *rest, **options)
     return q, rope(finish_norm(k, k_norm), *rest, **options)
 
@@ -164,8 +175,9 @@ def rotate_both(
 ) -> Any:  # fmt: skip
     """`block.name(q, k, ...)`, or `block.name.method(q, k, ...)`."""
     try:
-        notes = _child(block, name)._ropegen
-        return notes.both(method, q, k, q_norm, k_norm, *rest, **options)
+        rope = _child(block, name)
+        if getattr(type(rope), method or "__call__").is_swapped:
+            return rope._ropegen.both(method, q, k, q_norm, k_norm, *rest, **options)
     except UNSERVED:
         pass
     rope = getattr(block, name)

@@ -75,9 +75,11 @@ def gather_sites(scope: Scope, rotates: Callable[[Callee, bool], bool]) -> list[
 def _split_tuple(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
     """`a, b = f(a), g(b)` as two statements, where neither can tell."""
     match statement:
-        case ast.Assign([ast.Tuple([ast.Name(a), ast.Name(b)])], ast.Tuple([x, y])):
-            is_starred = isinstance(x, ast.Starred) or isinstance(y, ast.Starred)
-            if a in scope.private and a not in names(y) and not is_starred:
+        case ast.Assign(
+            [ast.Tuple([ast.Name(a), ast.Name(b)])],
+            ast.Tuple([ast.Call() as x, ast.Call() as y]),
+        ):
+            if a in scope.private and a not in names(y):
                 return [assign(a, x, statement), assign(b, y, statement)]
     return [statement]
 

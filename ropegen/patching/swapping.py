@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-from ropegen.patching.classes import NOTES, become, restore, stand_in, stock_class
+from ropegen.patching.classes import Override, restore, stand_in, stock_class
 from ropegen.patching.finding import Place, makes_tables, methods, parameter_names
 from ropegen.patching.reading import Reading
 from ropegen.patching.runtime import UNSERVED, Binding, OffsetNotes, PairNotes
@@ -32,9 +32,9 @@ def notes_for(module: Module, reading: Reading, binding: Binding) -> Notes:
         return PositionNotes(
             [Use("apply_rotary", (), s, ranks, binding) for s in spellings]
         )
-    parameters = parameter_names(module)
+    parameters, stock = parameter_names(module), stock_class(type(module))
     if parameters[1] == "offset":
-        return OffsetNotes(**vars(binding))
+        return OffsetNotes(**vars(binding), stock=stock, stock_call=stock.__call__)
     return PairNotes(binding, tuple(parameters[2:]))
 
 
@@ -62,14 +62,20 @@ def _keywords(file: ast.Module) -> frozenset[str]:
     )
 
 
-def swap(module: Module, notes: Notes) -> None:
+def swapped_class(module: Module, notes: Notes) -> type[Module]:
     by_positions = isinstance(notes, PositionNotes)
     tags = by_positions and makes_tables(module)
-    become(module, _swapped_class(stock_class(type(module)), by_positions, tags), notes)
+    return _swapped_class(stock_class(type(module)), by_positions, tags)
+
+
+def _swapped_class(stock: type, by_positions: bool, tags: bool) -> type[Module]:
+    return _class_for(stock, by_positions, tags, tuple(methods(stock)))
 
 
 @functools.cache
-def _swapped_class(stock: Any, by_positions: bool, tags: bool) -> type[Module]:
+def _class_for(
+    stock: Any, by_positions: bool, tags: bool, _methods: object
+) -> type[Module]:
     members = _watchers(stock)
 
     def override(name: str, ours: Callable[..., Any]) -> None:
@@ -83,7 +89,8 @@ def _swapped_class(stock: Any, by_positions: bool, tags: bool) -> type[Module]:
                 pass
             return theirs(module, *arguments, **options)
 
-        members[name] = method
+        vars(method)["is_swapped"] = True
+        members[name] = Override(method, stock, name)
 
     def call(module: Module, /, *arguments: Any, **options: Any) -> Any:
         return module._ropegen.call(*arguments, **options)
@@ -114,7 +121,15 @@ def _watchers(stock: Any) -> dict[str, Any]:
             before = dict.get(module, key, vars(module).get(key))
             getattr(stock, name)(module, key, value)
             after = dict.get(module, key, vars(module).get(key))
-            if not is_filling and not _is_unchanged(module, key, before, after):
+            # After `module.array *= 2`, there is no earlier value to compare.
+            is_in_place = (
+                name == "__setattr__"
+                and isinstance(before, mx.array)
+                and value is before
+            )
+            if is_in_place or not (
+                is_filling or _is_unchanged(module, key, before, after)
+            ):
                 restore(module)
 
         return write
@@ -123,7 +138,7 @@ def _watchers(stock: Any) -> dict[str, Any]:
 
 
 def _is_unchanged(module: Module, key: str, before: Any, after: Any) -> bool:
-    if before is after or key in ("_training", "_no_grad", NOTES):
+    if before is after or key in ("_training", "_no_grad"):
         return True
     if not (isinstance(before, mx.array) and isinstance(after, mx.array)):
         return (

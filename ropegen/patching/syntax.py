@@ -8,6 +8,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from ropegen.patching.tracing import LeftAlone
+
 _ARRAY_METHODS = {"astype", "flatten", "reshape", "squeeze", "swapaxes", "transpose"}
 _PLAIN_NODES = (
     *(ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice, ast.Tuple),
@@ -168,3 +170,17 @@ class Scope:
             except LookupError:
                 continue
         return True
+
+    def fixed_arguments(
+        self, block: Any, arguments: list[ast.expr], keywords: list[ast.keyword]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The values of arguments that are the same in every call."""
+        try:
+            rest = tuple(self.settled_value(argument, block) for argument in arguments)
+            options = {str(k.arg): self.settled_value(k.value, block) for k in keywords}
+            # A copy, and one that holds only literals.
+            return ast.literal_eval(repr((rest, options)))  # type: ignore[no-any-return]
+        except (LookupError, SyntaxError, ValueError):
+            raise LeftAlone(
+                "its other arguments may differ from call to call"
+            ) from None

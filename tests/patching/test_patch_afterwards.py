@@ -41,6 +41,10 @@ def add_lora(model):
     model.update(tree_map(lambda weight: weight + 0.01, model.parameters()))
 
 
+def double_frequencies(model):
+    first(model).rope._freqs *= 2
+
+
 def setting(path, value):
     def change_model(model):
         *owners, name = path.split(".")
@@ -65,6 +69,7 @@ CHANGES = {
     "another rope": (setting("rope", nn.RoPE(8)), 2, 2),
     "a function for a rope": (setting("rope", lambda x, offset=0: -x), 2, 2),
     "another factor": (setting("rope.mscale", 2.0), 2, 2),
+    "frequencies in place": (double_frequencies, 2, 2),
     "other frequencies": (setting("rope._freqs", mx.arange(1.0, 9.0)), 2, 2),
 }
 
@@ -83,6 +88,17 @@ def test_a_change_after_patching(name):
     # Two norms in each layer, and the last one, are not attention's.
     assert counts["CustomKernel"] == launches
     assert counts["RMSNorm"] - 7 == norms + (name == "another norm")
+
+
+@pytest.mark.parametrize("part", [None, "rope", "q_norm"])
+def test_a_stock_method_that_is_replaced_later_is_called(part, monkeypatch):
+    stock = tiny_model("qwen3")
+    model, cls = patched(stock)[0], type(first(stock).get(part, first(stock)))
+    call = cls.__call__
+    monkeypatch.setattr(cls, "__call__", lambda *a, **k: mx.tanh(call(*a, **k)))
+    expected = logits(stock)
+    for changed in (model, copy.deepcopy(model), patched(stock)[0]):
+        assert change(logits(changed), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["lora", "quantize", "shard"])

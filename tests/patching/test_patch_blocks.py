@@ -75,7 +75,7 @@ class SometimesRotated(Base):
         if x.shape[1] > 1:
             q = self.q_norm(q)
         k = self.k_norm(k)
-        if offset:
+        if offset > k.ndim - 4:
             q = self.rope(q, offset)
             k = self.rope(k, offset)
         return q, k

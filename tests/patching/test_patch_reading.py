@@ -117,6 +117,11 @@ UNREADABLE = {
         ),
         "does not rotate",
     ),
+    "swaps q and k": (module_of(lambda _, q, k: (rotate(k), rotate(q))), "position"),
+    "other in training": (
+        module_of(lambda m, x, offset=0: rotate(x, offset, 1e4 if m.training else 1e5)),
+        "in training",
+    ),
     "narrows": (
         module_of(lambda _, x, offset=0: rotate(x, offset).astype(mx.float16)),
         "dtype",

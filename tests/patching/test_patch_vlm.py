@@ -159,7 +159,8 @@ def test_every_type(unverified_variant, monkeypatch):
         lambda *request: counting(unverified_variant(*request), calls),
     )
     worst = 0
-    for model_type in tiny.model_types():
+    # Stock phi3small writes past the end of its logits.
+    for model_type in sorted(set(tiny.model_types()) - {"phi3small"}):
         if (model := built_small(model_type)) is None:
             continue
         expected = {}

@@ -28,7 +28,7 @@ _SHARED = {
     "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input": 32,
     "rms_norm_eps layer_norm_eps norm_eps layer_norm_epsilon layernorm_epsilon": 1e-5,
     "rope_theta swa_rope_theta rotary_emb_base rope_local_base_freq": 10000.0,
-    "max_position_embeddings block_size": 64,
+    "max_position_embeddings block_size n_positions n_ctx": 64,
     "num_experts num_local_experts n_routed_experts moe_num_experts": 4,
     "num_experts_per_tok moe_topk index_n_heads": 2,
     "n_shared_experts num_shared_experts num_shared_expert n_group topk_group": 1,
