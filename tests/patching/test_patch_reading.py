@@ -86,9 +86,12 @@ class TableRoPE(nn.Module):
         return x * angles.cos() + ropegen.rotate_half(x) * angles.sin()
 
 
-DYNAMIC = {"type": "dynamic", "factor": 2.0}
+def dynamic(_, x, offset=0):
+    return rotate(x, offset, 1e4 * max(1, (offset + x.shape[-2]) / 2**20))
+
+
 UNREADABLE = {
-    "dynamic": (initialize_rope(16, 1e4, False, DYNAMIC, 2**20), "the length"),
+    "dynamic": (module_of(dynamic), "length"),
     "changes at 3000": (changing_at(3000), "and length"),
     "changes at a million": (changing_at(10**6), "the length"),
     "held back": (

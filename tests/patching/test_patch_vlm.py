@@ -170,7 +170,9 @@ def test_every_type(unverified_variant, monkeypatch):
                 mx.eval(expected)
         report = ropegen.patch(model)
         tower = [path for path in report.fused if path.startswith("vis")]
-        text = [what for path, what in report.fused.items() if path not in tower]
+        # An indexer runs only on a longer text.
+        others = {*tower, *(path for path in report.fused if path.endswith("indexer"))}
+        text = [what for path, what in report.fused.items() if path not in others]
         served = {}
         for outputs, stock in expected.items():
             calls.clear()
@@ -193,3 +195,4 @@ def test_every_type(unverified_variant, monkeypatch):
         counts["towers"] += bool(tower)
         counts["towers run"] += bool(served.get("tower_outputs"))
     print(len(tiny.model_types()), "types:", counts, f"{worst:.0e}")
+    assert counts["text"] >= 125 and counts["towers run"] >= 10

@@ -1,12 +1,12 @@
 """Tiny random models of mlx-lm's types."""
 
 import dataclasses
-import importlib
 import re
 from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm.models
+import pytest
 from mlx import nn
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
@@ -186,7 +186,8 @@ def filled(config_class, keys):
 
 
 def tiny_model(model_type, **keys):
-    module = importlib.import_module(f"mlx_lm.models.{model_type}")
+    # Python 3.10 gets an older mlx-lm, with fewer types.
+    module = pytest.importorskip(f"mlx_lm.models.{model_type}")
     keys = {"model_type": model_type, **OWN_KEYS.get(model_type, {}), **keys}
     if "text_config" in keys:
         keys["text_config"] = SHARED | keys["text_config"]
