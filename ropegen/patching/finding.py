@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
+from mlx.utils import tree_flatten
 
 from ropegen.patching.classes import NOTES, stock_class, stock_copy
 from ropegen.patching.tracing import trace
@@ -69,6 +70,20 @@ def has_layers(module: Module) -> bool:
 
 def attributes(module: Module) -> dict[str, Any]:
     return {k: v for k, v in (vars(module) | module).items() if k != NOTES}
+
+
+def fingerprint(module: Module, *left_out: str) -> tuple[Any, ...]:
+    """Equal for modules without layers that compute alike."""
+
+    def value_of(leaf: Any) -> Any:
+        if isinstance(leaf, mx.array):
+            data = memoryview(cast(Any, leaf)).tobytes()
+            return str(leaf.dtype), leaf.shape, hash(data)
+        return repr(leaf) if isinstance(leaf, int | float | str | set) else id(leaf)
+
+    leaves: Any = tree_flatten(attributes(module))
+    values = ((key, value_of(leaf)) for key, leaf in leaves if key not in left_out)
+    return stock_class(type(module)), *values
 
 
 def settings(place: Place) -> Iterator[tuple[str, Any]]:

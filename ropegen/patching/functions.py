@@ -11,15 +11,16 @@ from mlx.nn.layers.base import Module
 
 from ropegen.patching.choosing import Chooser
 from ropegen.patching.classes import stock_copy
-from ropegen.patching.finding import Place, attributes, makes_tables, shape_seen, spy
-from ropegen.patching.probe import Rotator, as_q_and_k
-from ropegen.patching.reading import (
-    by_positions,
+from ropegen.patching.finding import (
+    Place,
+    attributes,
     fingerprint,
-    hints_for,
-    outline,
-    read_first,
+    makes_tables,
+    shape_seen,
+    spy,
 )
+from ropegen.patching.probe import Rotator, as_q_and_k
+from ropegen.patching.reading import by_positions, hints_for, read_first
 from ropegen.patching.sites import Site
 from ropegen.patching.swapping import Notes
 from ropegen.patching.syntax import Scope
@@ -38,19 +39,13 @@ class FunctionReader:
 
     def read(self, block: Module, scope: Scope, site: Site) -> tuple[int, Use | None]:
         """The heads' width, and any use of angles. Raises LeftAlone if no variant fits."""
-        name, arguments, keywords = (
-            str(site.callee),
-            site.call.args[2:],
-            site.call.keywords,
-        )
+        name = str(site.callee)
+        arguments, keywords = site.call.args[2:], site.call.keywords
         function = scope.method.__globals__[name]
         is_angles = len(arguments) == 1 and not keywords
         if not (is_angles if site.is_twice else len(arguments) >= 2):
             raise LeftAlone("it is not called as (x, angles) or (q, k, cos, sin)")
-        key = scope.method, name, outline(block)
-        shape = self._memory.recall(
-            key, lambda: _shape_given(block, scope.method, name)
-        )
+        shape = _shape_given(block, scope.method, name)
         if site.is_twice:
             use = functools.partial(_use_of_angles, function, shape, self._chooser)
             return shape[-1], self._memory.recall((function, shape), use)

@@ -1,6 +1,5 @@
 """Decides what can be fused in each attention block. It changes nothing."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +8,10 @@ from mlx.nn.layers.base import Module
 
 from ropegen.patching.choosing import Chooser
 from ropegen.patching.classes import stock_class
-from ropegen.patching.finding import (
-    Place,
-    parameter_names,
-)
+from ropegen.patching.dataflow import find_moves
+from ropegen.patching.finding import Place, parameter_names
 from ropegen.patching.functions import FunctionReader
-from ropegen.patching.norms import outline_norm, read_norm
+from ropegen.patching.norms import read_norm
 from ropegen.patching.reading import Reading
 from ropegen.patching.rewrite import Plan, fused_class, rewrites
 from ropegen.patching.runtime import NormNotes, OffsetNotes, PairNotes
@@ -33,6 +30,7 @@ class _Served(NamedTuple):
 
     # Its class's name and its method's.
     method: tuple[str, str]
+    scope: Scope
     site: Site
     width: int
     use: Use | None
@@ -80,17 +78,16 @@ class Planner:
             is_idle |= bool(sites) and not live
             for site in live:
                 try:
-                    if module := site.callee.module:
-                        width, use = (
-                            self._check_module(block, scope, site, ropes[module]),
-                            None,
-                        )
-                    else:
-                        width, use = self._functions.read(block, scope, site)
+                    width, use = (
+                        self._read_call(block, scope, site, ropes[site.callee.module])
+                        if site.callee.module
+                        else self._functions.read(block, scope, site)
+                    )
                 except LeftAlone as reason:
                     reasons.append(f"{site.callee}: {reason}")
                 else:
-                    served.append(_Served((cls.__qualname__, name), site, width, use))
+                    key = cls.__qualname__, name
+                    served.append(_Served(key, scope, site, width, use))
         if served:
             return self._fusion(block, served)
         if is_idle or not is_attention(block, ropes):
@@ -105,9 +102,9 @@ class Planner:
         reading = self._readings[rope]
         return str(reading) if isinstance(reading, LeftAlone) else "it was not swapped"
 
-    def _check_module(
+    def _read_call(
         self, block: Module, scope: Scope, site: Site, rope: Place
-    ) -> int:
+    ) -> tuple[int, None]:
         """The heads' width. Raises LeftAlone unless a variant can take the call."""
         notes, reading = self._notes.get(rope), self._readings[rope]
         if notes is None or isinstance(reading, LeftAlone):
@@ -137,14 +134,18 @@ class Planner:
             raise LeftAlone(
                 f"it gets {width} columns, and the variant is for {notes.head_dim}"
             )
-        return width
+        return width, None
 
     def _fusion(self, block: Module, served: list[_Served]) -> Fusion:
-        stock, width, norms = stock_class(type(block)), served[0].width, {}
-        for name, child in block.items():
-            if isinstance(child, Module) and id(child) not in self._ropes:
-                read = functools.partial(read_norm, child, width)
-                if notes := self._memory.recall((outline_norm(child), width), read):
+        stock, norms = stock_class(type(block)), {}
+        layers = {name: None for name, v in block.items() if isinstance(v, Module)}
+        # Only layers whose results could wait for a rotation are worth calling.
+        for entry in {entry.method: entry for entry in served}.values():
+            for move in find_moves(entry.scope, [e.site for e in served], layers):
+                name = move.module
+                if name and (
+                    notes := read_norm(block[name], entry.width, self._memory)
+                ):
                     norms[name] = notes
         plan = Plan(
             frozenset(entry.method for entry in served),

@@ -3,68 +3,69 @@
 import contextlib
 import itertools
 import operator
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
 from mlx.nn.layers.base import Module
+from mlx.utils import tree_flatten
 
-from ropegen.patching.classes import stock_class, stock_copy
-from ropegen.patching.finding import attributes, has_layers
+from ropegen.patching.classes import stock_copy
+from ropegen.patching.finding import attributes, fingerprint, has_layers
 from ropegen.patching.runtime import NormNotes
-from ropegen.patching.tracing import FLOAT_TYPES, run, trace
+from ropegen.patching.tracing import FLOAT_TYPES, Memory, run, trace
 from ropegen.verify.oracle import rms_norm
 
 
-def read_norm(module: Module, width: int) -> NormNotes | None:
+def read_norm(module: Module, width: int, memory: Memory) -> NormNotes | None:
     """For inputs of this width. The module's own weight is not evaluated."""
-    shapes = {
-        name: value.shape
-        for name, value in module.items()
-        if isinstance(value, mx.array) and not name.startswith("_")
-    }
-    if has_layers(module) or list(shapes.values()) not in ([], [(width,)]):
+    weights = dict(cast(Any, tree_flatten(module.parameters())))  # type: ignore[no-untyped-call]
+    name = next(iter(weights), None)
+    has_weight = (
+        len(weights) == 1 and name in module and weights[name].shape == (width,)
+    )
+    if has_layers(module) or (weights and not has_weight):
         return None
-    weight_name = next(iter(shapes), None)
     settings = {
-        name: value
-        for name, value in attributes(module).items()
-        if isinstance(value, int | float | str) and name != "_training"
+        key: value
+        for key, value in attributes(module).items()
+        if (isinstance(value, int | float | str) and key != "_training")
+        or (value is None and not key.startswith("_"))
     }
-    with contextlib.suppress(Exception):  # Someone else's code.
-        if form := _form(module, weight_name, width, settings):
-            read = operator.attrgetter("__class__", "__class__.__call__", *settings)
-            return NormNotes(read, read(module), width, weight_name, *form)
+    numbers = [float(v) for v in settings.values() if isinstance(v, int | float)]
+
+    def find_form() -> tuple[float, float] | None:
+        with contextlib.suppress(Exception):  # Someone else's code.
+            # Training comes second, as a dropout would draw on the global random state.
+            form = _form(module, name, width, numbers, is_training=False)
+            if form and form == _form(module, name, width, numbers, is_training=True):
+                return form
+        return None
+
+    if form := memory.recall((fingerprint(module, *weights), name, width), find_form):
+        read = operator.attrgetter("__class__", "__class__.__call__", *settings)
+        return NormNotes(read, read(module), width, name, *form)
     return None
 
 
-def outline_norm(module: Module) -> tuple[Any, ...]:
-    """Equal for modules that `read_norm` reads alike."""
-    values = attributes(module).items()
-    return stock_class(type(module)), *(
-        (name, v.shape if isinstance(v, mx.array) else repr(v)) for name, v in values
-    )
-
-
 def _form(
-    module: Module, weight_name: str | None, width: int, settings: dict[str, Any]
+    module: Module,
+    weight_name: str | None,
+    width: int,
+    numbers: list[float],
+    is_training: bool,
 ) -> tuple[float, float] | None:
-    """Its eps, and what it adds to its weight."""
+    """Its eps, and what it adds to its weight. Its own `numbers` suggest both."""
 
-    def caller(is_training: bool) -> Any:
-        def call(x: mx.array, weight: mx.array) -> list[mx.array]:
-            twin = stock_copy(module).train(is_training)
-            if weight_name:
-                twin[weight_name] = weight
-            return [twin(x)]
-
-        return call
+    def call(x: mx.array, weight: mx.array) -> list[mx.array]:
+        twin = stock_copy(module).train(is_training)
+        if weight_name:
+            twin[weight_name] = weight
+        return [twin(x)]
 
     draw = np.random.default_rng(0).standard_normal
     trials = []
-    for call, shape in itertools.product(
-        map(caller, (False, True)), [(2, 3, 5, width), (1, 1, 1, width)]
-    ):
+    for shape in [(2, 3, 5, width), (1, 1, 1, width)]:
         for dtype in FLOAT_TYPES:
             graph = trace(call, mx.zeros(shape, dtype), mx.zeros(width, dtype))
             graph.check_smooth()
@@ -83,7 +84,6 @@ def _form(
                 return False
         return True
 
-    numbers = [float(v) for v in settings.values() if not isinstance(v, str)]
     epsilons = [n for n in (*numbers, 1e-5, 1e-6) if n > 0]
     forms = itertools.product(epsilons, (0.0, 1.0, *numbers))
     return next((form for form in forms if fits(*form)), None)

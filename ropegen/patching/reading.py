@@ -6,18 +6,18 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx.nn.layers.base import Module
-from mlx.utils import tree_flatten
 
 from ropegen.config.spec import Spec
-from ropegen.patching.classes import stock_class, stock_copy
+from ropegen.patching.classes import stock_copy
 from ropegen.patching.finding import (
     Place,
     attributes,
+    fingerprint,
     is_rope,
     makes_tables,
     parameter_names,
@@ -75,52 +75,24 @@ def read_modules(
     readings: dict[Place, Reading | LeftAlone] = {}
     memory = Memory()
     for place in filter(is_rope, places(model)):
-        key = place.name, fingerprint(place.module), outline(place.holders[0])
+        seen = width_given(place)
+        tried = (seen,) if seen else tuple(dict.fromkeys(_stated_widths(place, widths)))
+        read = functools.partial(_read_module, place, tried, bool(seen))
         try:
             readings[place] = memory.recall(
-                key, functools.partial(_read_module, place, widths)
+                (fingerprint(place.module), seen, tried), read
             )
         except LeftAlone as reason:
             readings[place] = reason
     return readings
 
 
-def fingerprint(module: Module) -> tuple[Any, ...]:
-    """Equal for modules without layers that compute alike."""
-
-    def value_of(leaf: Any) -> Any:
-        if isinstance(leaf, mx.array):
-            return (
-                str(leaf.dtype),
-                leaf.shape,
-                hash(memoryview(cast(Any, leaf)).tobytes()),
-            )
-        return repr(leaf) if isinstance(leaf, int | float | str | set) else id(leaf)
-
-    leaves: Any = tree_flatten(attributes(module), destination={})
-    return stock_class(type(module)), *(
-        (key, value_of(leaf)) for key, leaf in leaves.items()
-    )
-
-
-def outline(block: Module) -> tuple[Any, ...]:
-    """Equal for blocks whose heads are equally wide."""
-    sizes = (v for k, v in vars(block).items() if type(v) is int and "idx" not in k)
-    leaves: Any = tree_flatten(block.parameters())  # type: ignore[no-untyped-call]
-    return type(block), *sizes, *(leaf.shape for _, leaf in leaves)
-
-
-def _read_module(place: Place, widths: Sequence[int]) -> Reading:
-    rotators, hints, seen = (
-        _rotators(place.module),
-        hints_for(place),
-        width_given(place),
-    )
-    tried = [seen] if seen else dict.fromkeys(_stated_widths(place, widths))
-    reading = read_first(itertools.product(rotators, tried), hints)
+def _read_module(place: Place, widths: Sequence[int], is_width_seen: bool) -> Reading:
+    trials = itertools.product(_rotators(place.module), widths)
+    reading = read_first(trials, hints_for(place))
     if vars(place.module).get("fused_apply"):
         _check_own_kernel(place.module, reading)
-    return replace(reading, is_width_seen=bool(seen))
+    return replace(reading, is_width_seen=is_width_seen)
 
 
 def hints_for(place: Place) -> Hints:

@@ -228,6 +228,7 @@ def test_the_random_state_is_not_drawn_on():
     model = tiny_model("qwen3").train()
     for layer in model.layers:
         layer.self_attn.q_proj = nn.Sequential(nn.Dropout(0.5), layer.self_attn.q_proj)
+        layer.self_attn.k_norm = nn.Dropout(0.5)
     mx.random.seed(1)
     expected = mx.random.uniform().item()
     mx.random.seed(1)

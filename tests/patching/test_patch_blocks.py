@@ -381,3 +381,10 @@ def test_a_file_edited_since_its_import_is_not_trusted(tmp_path, monkeypatch):
     file.write_text(SOURCE.replace("return q, k", "return k, q"))
     report = check(type("Edited", (Base,), {"__call__": call})(), NOTHING)
     assert report.unfused == {"": "the source of call is not the code that runs"}
+
+
+def test_norms_of_one_class_are_told_apart_by_their_private_arrays():
+    stock = Usual(norm_of(lambda n, x: rms(x, n.weight) * n._gain))
+    stock.k_norm.__class__ = type(stock.q_norm)
+    stock.q_norm._gain, stock.k_norm._gain = mx.ones(16), mx.arange(16.0)
+    check(stock, PAIR)

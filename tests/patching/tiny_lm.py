@@ -1,6 +1,7 @@
 """Tiny random models of mlx-lm's types."""
 
 import dataclasses
+import importlib.util
 import re
 from pathlib import Path
 
@@ -186,8 +187,9 @@ def filled(config_class, keys):
 
 
 def tiny_model(model_type, **keys):
-    # Python 3.10 gets an older mlx-lm, with fewer types.
-    module = pytest.importorskip(f"mlx_lm.models.{model_type}")
+    if not importlib.util.find_spec(name := f"mlx_lm.models.{model_type}"):
+        pytest.skip("Python 3.10 gets an older mlx-lm, with fewer types")
+    module = importlib.import_module(name)
     keys = {"model_type": model_type, **OWN_KEYS.get(model_type, {}), **keys}
     if "text_config" in keys:
         keys["text_config"] = SHARED | keys["text_config"]
