@@ -124,6 +124,7 @@ def _scalings(
         fields = SCALINGS[kind].model_fields
         scaling = {k: v for k, v in keys.items() if k in fields and v is not None}
         yield scaling
+        yield scaling | {"truncate": True}  # mlx-lm's YaRN ignores this key.
         yield scaling | {"attention_factor": _rounded(factor, 8)}
 
 

@@ -26,6 +26,7 @@ LLAMA3 = {
         ("llama", {"rope_scaling": LLAMA3}, "rotary_dim=16 scaling=llama3"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 3}}, "scaling=linear"),
         ("qwen2", {"rope_scaling": YARN}, "scaling=yarn"),
+        ("gpt_oss", {"rope_scaling": YARN | {"truncate": False}}, "scaling=yarn"),
         ("phi3", {"rope_scaling": LONGROPE}, "scaling=longrope"),
         (
             "glm4",
