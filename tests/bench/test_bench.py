@@ -4,13 +4,15 @@ import itertools
 import json
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
-from support import SPECS
+from support import SPECS, assert_close, draw
 
-from ropegen.bench import matrix, measure
+from ropegen.bench import host, matrix, measure
 from ropegen.cli.bench import ENTRIES
 from ropegen.config.spec import Spec
 from ropegen.errors import VerificationError
+from ropegen.verify.host.emulator import uncompiled
 
 PEERS = {"mx.fast.rope", "mx.fast.rope, compiled", "generic", "generic, compiled"}
 
@@ -19,6 +21,9 @@ PEERS = {"mx.fast.rope", "mx.fast.rope, compiled", "generic", "generic, compiled
 def brief(monkeypatch):
     monkeypatch.setattr(measure, "MAX_ROUNDS", 1)
     monkeypatch.setattr(matrix, "QUICK_CASES", 1)
+    monkeypatch.setattr(host, "ROUNDS", 1)
+    with uncompiled():
+        yield
 
 
 def test_json_and_plot(ropegen_cli):
@@ -28,6 +33,10 @@ def test_json_and_plot(ropegen_cli):
     assert saved["device"] in result.output
     assert set(saved["cases"][0]["median_microseconds"]) == {"ropegen", "floor", *PEERS}
     assert max(saved["accuracy"]["curves"]["ropegen"]) < 1e-6
+    one_token = [c for c in saved["metal_host_costs"] if c["entry"] == "rope_qk"]
+    assert [(c["launches"], c["bindings"], c["threads"]) for c in one_token] == [
+        (1, 8, 320)
+    ] * 3
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -44,6 +53,27 @@ def test_every_peer_computes_the_same_thing(variants, entry, where):
     assert max(errors.values()) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("name", "entry"), [("axial", "norm_rope_qk"), ("mrope", "rope_qk")]
+)
+def test_the_axial_chain_computes_the_same_thing(variants, name, entry):
+    cell = matrix.Cell(
+        name, entry, matrix.Workload("small", 1, 70, "tables", 2), "float32"
+    )
+    errors = measure.measure(cell, variants(name), Spec(**SPECS[name])).errors
+    assert set(errors) == {"ropegen", "chain", "chain, compiled"}
+    assert max(errors.values()) < 1e-5
+
+
+def test_chained_calls_take_each_others_results_in_the_inputs_dtype():
+    x = draw(3, dtype=mx.float16)
+    ((q, k),) = measure.chained(
+        lambda q, k, at: (at * q.astype(mx.float32), -k), (x, x), 2, 3
+    )
+    assert q.dtype == mx.float16
+    assert_close(mx.stack([q, k]), mx.stack([8 * x, -x]))
+
+
 def test_a_wrong_result_is_not_timed(variants):
     cell = matrix.Cell("v", "rope", matrix.WORKLOADS[0], "float32")
     with pytest.raises(VerificationError, match="oracle"):
@@ -53,7 +83,6 @@ def test_a_wrong_result_is_not_timed(variants):
 def test_the_full_matrix_gives_each_entry_every_workload_and_dtype():
     cells = matrix.cells(matrix.SUITE, ENTRIES, full=True)
     for entry in ENTRIES:
-        own = [cell for cell in cells if cell.entry == entry]
-        wanted = {w for w in matrix.WORKLOADS if entry != "backward" or w.seq > 1}
-        assert {cell.workload for cell in own} == wanted
+        own = [c for c in cells if c.entry == entry and c.workload.where != "tables"]
+        assert {cell.workload for cell in own} == set(matrix.WORKLOADS)
         assert {cell.dtype for cell in own} == set(matrix.DTYPES)

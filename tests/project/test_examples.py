@@ -1,5 +1,6 @@
 """The examples, and the real models that this repository's variants are for."""
 
+import importlib
 import runpy
 
 import mlx.core as mx
@@ -21,10 +22,21 @@ def test_quick_start(capsys):
     assert float(capsys.readouterr().out.split()[-1]) < 1e-3
 
 
-def test_qwen3_attention():
-    from examples.qwen3_attention import largest_difference
+@pytest.mark.parametrize("name", ["qwen3_attention", "diffusion_attention"])
+def test_a_block_gives_the_same_output_before_and_after(name):
+    assert importlib.import_module(f"examples.{name}").largest_difference() < 1e-4
 
-    assert largest_difference() < 1e-4
+
+@pytest.mark.network
+def test_a_protein_longer_than_max_len():
+    from examples.esm2 import PROTEIN, Esm2, download, encode
+
+    folder, vocabulary = download()
+    tokens = encode((PROTEIN * 15)[:1064], 1050, vocabulary)
+    modules = (ropegen.RotaryEmbedding, generated.esm2.RotaryEmbedding)
+    generic, variant = (Esm2(folder, rotary)(tokens) for rotary in modules)
+    assert tokens.shape[-1] > generated.esm2.MAX_LEN
+    assert mx.abs(variant - generic).max() < 1e-3
 
 
 @pytest.fixture(scope="module")

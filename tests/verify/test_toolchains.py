@@ -11,7 +11,7 @@ from support import SHAPES, render
 from ropegen.config.spec import Spec
 from ropegen.emit.loader import scratch_package
 from ropegen.verify.cases import cases
-from ropegen.verify.host.emulator import Host
+from ropegen.verify.host.emulator import Host, uncompiled
 from ropegen.verify.variant import verify_variant
 
 CLANG = os.environ.get("CLANG", "clang++-19")
@@ -23,6 +23,7 @@ def kernel_text(files, name, spec, backend):
         scratch_package(files) as load,
         Host(backend, ["true"]) as host,
         host.collecting() as sources,
+        uncompiled(),
     ):
         for case in cases(Spec(**spec)):
             case.run(load(name), backend)
@@ -38,7 +39,7 @@ def test_the_sanitisers_find_nothing(name, monkeypatch):
     compiler = [CLANG, "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     assert (
         verify_variant(
-            render({name: SHAPES[name]}), name, compiler=compiler
+            render({name: SHAPES[name]}), name, ["metal", "cuda"], compiler=compiler
         ).worst_error
         < 1e-6
     )
@@ -65,7 +66,7 @@ def test_address_spaces_agree(name):
     ("old", "new"),
     [
         ("constant float* factors", "device float* factors"),
-        ("Pointer positions", "const device int* positions"),
+        ("    Pointer first,", "    const device int* first,"),
         ("(device Packet<T>*)", "(thread Packet<T>*)"),
     ],
 )

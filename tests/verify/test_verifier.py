@@ -1,18 +1,23 @@
 """The verifier must catch each fault that is planted for it."""
 
 import base64
+import platform
 import re
+import shutil
 import struct
+import subprocess
+import sys
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import SHAPES, render
+from support import SHAPES, render, slow
 
 from ropegen.errors import VerificationError
 from ropegen.verify.host.emulator import Host
 from ropegen.verify.host.program import KernelFault
-from ropegen.verify.variant import verify_variant
+from ropegen.verify.variant import _Verifier, verify_variant
 
 SPEC = {"head_dim": 16, "max_len": 20000}
 FILES = render({"v": SPEC})
@@ -21,6 +26,8 @@ needs_host = pytest.mark.skipif(
     mx.metal.is_available() or mx.cuda.is_available(),
     reason="these faults would run on the real GPU, with undefined results",
 )
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 alone runs it")
 
 
 def planted(file, old, new):
@@ -34,7 +41,9 @@ def failure(files, backends):
     return caught.value.message
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    "name", [n if n in ("ragged", "shrill") else slow(n) for n in SHAPES]
+)
 def test_sound_variants_pass_and_say_where_they_ran(name):
     report = verify_variant(render({name: SHAPES[name]}), name)
     assert report.worst_error < 1e-6
@@ -43,8 +52,9 @@ def test_sound_variants_pass_and_say_where_they_ran(name):
     )
 
 
+@pytest.mark.slow
 def test_the_largest_variant_meets_the_bound():
-    files = render({"v": {"head_dim": 1024, "max_len": 2**24}}, ["metal"])
+    files = render({"v": {"head_dim": 1024, "max_len": 2**24}}, ["metal", "cpu"])
     assert 0 < verify_variant(files, "v").worst_error < 1e-6
 
 
@@ -54,62 +64,79 @@ def test_comments_are_no_fault():
         name: f"{marks[name]} Mine.\n{text}{marks[name]} Mine.\n"
         for name, text in FILES.items()
     }
-    assert list(verify_variant(files, "v").places) == ["mlx", "metal", "cuda"]
+    assert list(verify_variant(files, "v").places) == ["mlx", "metal", "cuda", "cpu"]
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new"),
+    ("backend", "file", "old", "new"),
     [
-        ("_layouts.py", "turns.real * bottom - turns", "turns.real * bottom + turns"),
-        ("_layouts.py", "a, b = mx.split(x if", "b, a = mx.split(x if"),
-        ("_layouts.py", "(a * first + b * second)", "(a * first - b * second)"),
-        ("_layouts.py", "own - partners", "own + partners"),
-        ("_layouts.py", "[b, a]", "[a, b]"),
-        ("_rows.py", "mx.arange(seq)", "mx.arange(1, seq + 1)"),
+        ("mlx", "v.py", "a * cos - b * sin", "a * cos + b * sin"),
+        ("mlx", "v.py", "a, b = mx.split", "b, a = mx.split"),
+        ("mlx", "v.py", "size, 2**24)", "size, 0)"),
+        ("mlx", "v.py", "(size - whole)", "mx.stop_gradient(size - whole)"),
+        ("mlx", "v.py", 'LAYOUT: Final = "half"', 'LAYOUT: Final = "interleaved"'),
+        ("mlx", "v.py", "import mlx.core as mx", "import mlx.core as"),
+        ("mlx", "_v_data.py", "    0.1,", "    0.11,"),
+        ("mlx", "_rotation.py", "width + eps", "width"),
+        ("mlx", "_rotation.py", "last >= self.limit", "last > self.limit"),
+        ("mlx", "_modules.py", "x[..., self.dims :]]", "-x[..., self.dims :]]"),
+        ("mlx", "_modules.py", "return q, k", "return k, q"),
+        ("cpu", "_rotation.py", "form, device, options)", "form, device)"),
+        ("cpu", "_backend.py", "gain=-call.gain", "gain=call.gain"),
+        ("cpu", "_backend.py", "call.weight_offset + mx.cont", "mx.cont"),
         (
-            "_rows.py",
-            "mx.arange(span.start, span.stop)",
-            "mx.arange(span.start, span.stop) + 1",
+            "cpu",
+            "_cpu_layouts.py",
+            "(a * first + b * second)",
+            "(a * first - b * second)",
         ),
-        ("_norm.py", "width + eps", "width"),
-        ("_arguments.py", "last >= max_len", "last > max_len"),
-        ("_table.py", "math.nan", "1.0"),
-        ("v.py", "    return q, k", "    return k, q"),
-        ("v.py", 'LAYOUT: Final = "half"', 'LAYOUT: Final = "interleaved"'),
-        ("v.py", "import mlx.core as mx", "import mlx.core as"),
-        ("_v_data.py", "    0.1,", "    0.11,"),
+        ("cpu", "_cpu_layouts.py", "a * rows[1] + b", "a * rows[1] - b"),
+        ("cpu", "_cpu_rows.py", "mx.arange(seq)", "mx.arange(1, seq + 1)"),
+        ("cpu", "_cpu_rows.py", "first + _WINDOW - seq", "first + _WINDOW"),
+        ("cpu", "_cpu_rows.py", "start - first : start - first + seq", ":seq"),
+        ("cpu", "_cpu_norm.py", "width + eps", "width"),
+        pytest.param("cpu", "_cpu_loops.py", "x + rounder", "x", marks=on_x86),
+        pytest.param(
+            "cpu", "_cpu_loops.py", "shifted | 0x70000000", "shifted", marks=on_x86
+        ),
     ],
 )
-def test_a_fault_in_the_python(file, old, new):
-    assert "v failed on backend mlx" in failure(planted(file, old, new), [])
+def test_a_fault_in_the_python(backend, file, old, new):
+    message = failure(planted(file, old, new), ["cpu"])
+    assert f"v failed on backend {backend}" in message
 
 
-@pytest.mark.parametrize("share", [0, 0.3, 0.64, 0.9, 0.998])
+@pytest.mark.parametrize("share", [0, 0.3, 0.64, 0.9, 0.999])
 def test_one_bad_table_entry(share):
     encoded = re.search(r'ROWS = """\n(.*)"""', FILES["_v_data.py"], re.DOTALL)[1]
     table = bytearray(base64.b64decode(encoded))
-    at = int(share * len(table)) // 4 * 4
+    at = int(share * len(table)) // 8 * 8
     struct.pack_into("f", table, at, struct.unpack_from("f", table, at)[0] + 1e-5)
     files = planted("_v_data.py", encoded, base64.encodebytes(table).decode())
     assert re.search(r"case '.+': element .* an error of", failure(files, []))
 
 
-@pytest.mark.parametrize("backend", ["metal", "cuda"])
+@pytest.mark.parametrize("backend", ["metal", slow("cuda")])
 @pytest.mark.parametrize(
     ("old", "new"),
     [
         ("a * c - b * s", "a * c + b * s"),
-        ("first = i, second = i + width", "first = i + width, second = i"),
-        ("is_offset ? token : 0", "is_offset ? token + 1 : 0"),
-        (
-            "token * axes.strides[axes.ndim - 2]",
-            "token * axes.shape[axes.ndim - 1] * (seq > 1)",
+        ("batch * strides[1] + token * strides[2]", "batch * strides[1] + token"),
+        slow(
+            "batch * strides[1] + token * strides[2]",
+            "batch * strides[normalise ? 0 : 1] + token * strides[2]",
         ),
-        ("batch < batch_size(axes)", "batch < 1"),
-        ("sum / head_dim + factors[2]", "sum / head_dim"),
-        ("lane_mask < lanes", "lane_mask < lanes / 2"),
-        ("inverse_rms[head] * weights[i]", "inverse_rms[0] * weights[i]"),
-        ("weight[at * weight_stride]", "weight[at]"),
+        slow("one = i, other = one + width", "one = i + width, other = i"),
+        slow("static_cast<int>(token)", "static_cast<int>(token + 1)"),
+        slow(
+            "first_head * strides[1] + token * strides[2]",
+            "first_head * strides[1] + token * head_dim",
+        ),
+        slow("x += (batch * heads + first_head)", "x += (first_head)"),
+        slow("(1.0f / head_dim) + eps", "(1.0f / head_dim)"),
+        slow("lane_mask < lanes", "lane_mask < lanes / 2"),
+        slow("weight[i * step]", "weight[i]"),
+        slow("whole >= 65536", "whole > 65536"),
     ],
 )
 def test_a_fault_in_a_kernel(backend, old, new):
@@ -119,35 +146,46 @@ def test_a_fault_in_a_kernel(backend, old, new):
     assert f"remove {backend!r} from `backends`" in message
 
 
+SQUARES = "    float squares = 0.0f;"
+
+
 @needs_host
 @pytest.mark.parametrize(
     ("file", "old", "new", "reason"),
     [
-        ("v.metal", "= static_cast<T>(values[i])", "= values[i]", "does not compile"),
-        ("v.metal", "float sum = 0.0f", "double sum = 0.0f", "does not compile"),
+        slow(
+            "v.metal", "= static_cast<T>(values[i])", "= values[i]", "does not compile"
+        ),
+        (
+            "v.metal",
+            "float squares = 0.0f",
+            "double squares = 0.0f",
+            "does not compile",
+        ),
         # Reads whose values are never used, just past each end of the input.
-        (
+        slow(
             "v.metal",
-            "head < own_heads && unit < units",
-            "unit < units",
+            SQUARES,
+            f"{SQUARES} volatile float f = x[head_dim];",
             "outside a buffer",
         ),
         (
             "v.metal",
-            "  float inverse_rms[",
-            "  volatile float f = x[-1];\n  float inverse_rms[",
+            SQUARES,
+            f"{SQUARES} volatile float f = x[-1];",
             "outside a buffer",
         ),
-        (
+        slow(
             "v.metal",
-            "  float inverse_rms[",
-            "  if (!own_heads) return;\n  float inverse_rms[",
+            "    if (normalise) {\n#",
+            "    if (normalise && unit) {\n#",
             "left early",
         ),
-        ("v.cu", "% sizeof(Packet<T>) != 0", "== 0", "misaligned"),
+        slow("v.cu", "% sizeof(Packet<T>) != 0", "== 0", "misaligned"),
+        slow("v.cu", "(32 - lanes)", "(33 - lanes)", "leaves its mask"),
     ],
 )
-def test_a_fault_that_leaves_the_numbers_right(file, old, new, reason):
+def test_a_fault_that_the_emulator_names(file, old, new, reason):
     backend = "metal" if file == "v.metal" else "cuda"
     assert reason in failure(planted(file, old, new), [backend])
 
@@ -161,6 +199,26 @@ def test_a_missing_kernel_file():
 def test_without_a_compiler_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "apt install g++" in failure(FILES, ["metal"])
+
+
+@needs_host
+def test_a_macs_stand_in_compilers_are_never_run(monkeypatch):
+    started = []
+
+    def without_developer_tools(command, **_):
+        started.append(command[0])
+        return subprocess.CompletedProcess(command, 2)
+
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.setattr(subprocess, "run", without_developer_tools)
+    assert "xcode-select --install" in failure(FILES, ["metal"])
+    # A fused loop would make MLX itself start g++.
+    with mock.patch.object(_Verifier, "_check", autospec=True) as check:
+        verify_variant(FILES, "v", ["cpu"])
+    assert min(len(call.args[2]) for call in check.call_args_list) > 1
+    assert set(started) == {"xcode-select"}
 
 
 def run_on_host(backend, source, x):
@@ -197,6 +255,7 @@ def test_the_host_rounds_a_cuda_grid_up():
 def test_the_hosts_half_types_round_as_mlx_does(dtype, name):
     every = mx.arange(2**16).astype(mx.uint16).view(dtype)
     body = f"uint i = thread_position_in_grid.x; y[i] = {name}(1.5f * float(x[i]));"
-    expected = (1.5 * every.astype(mx.float32)).astype(dtype)
-    got = run_on_host("metal", body, every)
-    np.testing.assert_array_equal(got.astype(mx.float32), expected.astype(mx.float32))
+    with mx.stream(mx.cpu):  # A GPU may flush subnormals to zero.
+        expected = (1.5 * every.astype(mx.float32)).astype(dtype).astype(mx.float32)
+        got = run_on_host("metal", body, every).astype(mx.float32)
+    np.testing.assert_array_equal(got, expected)
