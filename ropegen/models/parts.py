@@ -33,6 +33,12 @@ class Part:
         """What goes before a key's name to give its path in the file."""
         return f"{self.wrapper.prefix}{self.key}." if self.wrapper else ""
 
+    @property
+    def is_vision_tower(self) -> bool:
+        """By its name, or by what transformers says of its type."""
+        rope_type = getattr(config_class(self.model_type), "default_rope_type", None)
+        return rope_type == "axial" or self.key.startswith(("vision", "visual"))
+
     def as_type(self, model_type: str) -> "Part":
         return replace(self, model_type=model_type, attribute=None)
 
@@ -92,7 +98,12 @@ def _named_part(wrapper: Part, key: str, request: Request) -> Part:
             f"--part {key!r} is not a nested configuration; "
             f"drop the flag, or use one of {reprlib.repr(parts)}"
         )
-    return Part(keys, keys.get("model_type"), wrapper, key, None, is_text_model)
+    part = Part(keys, keys.get("model_type"), wrapper, key, None, is_text_model)
+    if part.is_vision_tower and "vision_config" in built_parts(part.model_type):
+        # Towers are often saved under the type of the whole model that they came from.
+        whole = normalise({"model_type": part.model_type}, request.label)
+        return part.as_type(whole.vision_config.model_type)
+    return part
 
 
 def _text_model(part: Part, request: Request) -> Part:
@@ -142,10 +153,7 @@ def _written_text_model(wrapper: Part) -> Part | None:
         keys = wrapper.keys.get(key)
         if keys and isinstance(keys, dict):
             # A tower's type, such as pixtral, says nothing of the text model beside it.
-            family = FAMILIES.get(str(wrapper.model_type))
-            is_tower = family and family.is_vision_tower
-            model_type = keys.get("model_type") or (
-                None if is_tower else wrapper.model_type
-            )
+            inherited = None if wrapper.is_vision_tower else wrapper.model_type
+            model_type = keys.get("model_type") or inherited
             return Part(keys, model_type, wrapper, key, is_text_model=True)
     return None

@@ -47,6 +47,13 @@ def read_specs(keys: dict[str, Any], request: Request) -> dict[str, Spec]:
 def _read_model(part: Part, stated: Stated, request: Request) -> Model:
     if model := from_transformers.read_model(part, stated, request):
         return model
+    if part.is_vision_tower:
+        raise request.refusal(
+            f"model_type: ropegen does not know how the vision tower {part.model_type!r} "
+            "shares its pairs between rows and columns; pass --model-type with one that "
+            "rotates the same way, such as qwen2_5_vl_vision or pixtral, or write the "
+            "variant's table yourself, with axes_dims"
+        )
     try:
         return from_mlx_lm.read_model(part, stated, request)
     except from_mlx_lm.NotBuilt as reason:

@@ -60,6 +60,12 @@ def test_a_pipelines_folder_names_the_variant(tmp_path):
             "--layout half --head-dim 8 --rotary-dim 8 --base 9 --max-len 9",
             "axes_dims",
         ),
+        (LLAMA | {"model_type": "gemma4_vision"}, "--layout half", "axes_dims"),
+        (
+            {"vision_config": LLAMA | {"model_type": "homemade"}},
+            "--part vision_config --layout half",
+            "axes_dims",
+        ),
         (LLAMA | {"axes_dim": [4, 6, 6]}, "", "axes_dim"),
         ({"model_type": "pixtral", "vision_config": PIXTRAL}, "", "--layout"),
     ],
@@ -78,6 +84,7 @@ def test_another_class_can_be_read_as_a_known_one(tmp_path):
     [
         ("qwen2_vl", {"embed_dim": 160, "hidden_size": 64}),
         ("qwen2_5_vl", {"hidden_size": 160}),
+        ("homemade", {"hidden_size": 160, "model_type": "qwen2_5_vl"}),
         ("qwen3_vl", {"hidden_size": 160, "model_type": "qwen3_vl"}),
     ],
 )

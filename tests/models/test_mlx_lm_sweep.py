@@ -38,7 +38,12 @@ KIMI_ATTENTION = {
 # What these types need besides the keys of the tiny models.
 MORE_KEYS = {
     "hunyuan": {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1000.0}},
-    "kimi_k3": {"text_config": {"linear_attn_config": KIMI_ATTENTION}},
+    "kimi_k3": {
+        "text_config": {
+            "linear_attn_config": KIMI_ATTENTION,
+            "num_experts_per_token": 2,
+        }
+    },
     "longcat_flash_ngram": {
         "mla_scale_q_lora": True,
         "mla_scale_kv_lora": True,
