@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import mlx.core as mx
 
-STAMP = "e9cd5cfc202a"
+STAMP = "04191a18a7ec"
 
 Arrays: TypeAlias = Sequence[mx.array]
 Pair: TypeAlias = tuple[mx.array, mx.array]
@@ -111,8 +111,8 @@ class Rotation:
 
         chosen, recent = self._backend(backend), self._recent
         count, seq_axis, *_ = options
-        lengths = {self._shape(x, seq_axis)[1] for x in arrays[:count]}
-        place = functools.partial(recent.place, chosen, max(lengths))
+        shapes = {self._shape(x, seq_axis) for x in arrays[:count]}
+        place = functools.partial(recent.place, chosen, max(seq for _, seq in shapes))
         where = where if isinstance(where, tuple | list) and where else [where]
         if form in ("int", "offset") and not isinstance(offset, mx.array):
             key = key if form == "int" else None
@@ -125,7 +125,7 @@ class Rotation:
         recent.misses += 1
         if recent.misses % _MAX_TRACES == 0:
             recent.traces.clear()
-        if key and len(lengths) == 1 and chosen.is_worth_a_trace(arrays):
+        if key and len(shapes) == 1 and chosen.is_worth_a_trace(arrays):
             if key not in recent.traces:
                 replay, trace = chosen.replayable(apply)
                 recent.traces[key] = replay, place, trace

@@ -43,11 +43,11 @@ try:
         (_cpu_layouts, "8484105373a0"),
         (_cpu_loops, "8d6e1b699b9d"),
         (_cpu_norm, "d795342172e7"),
-        (_cpu_rows, "0ed918894a23"),
+        (_cpu_rows, "7717683ca5b3"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "d0ce0afd5251"),
         (_qwen3_data, "d59d89489eb8"),
-        (_rotation, "e9cd5cfc202a"),
+        (_rotation, "04191a18a7ec"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")

@@ -43,6 +43,8 @@ class Case:
     seq_axis: int = -2
     weight_offset: float = 0.0
     eps: float = EPS
+    # Whether the arithmetic rounds nothing, so that only one result is right.
+    is_exact: bool = False
 
     def token_positions(self, seq: int) -> Floats:
         """Each token's position, as `(axes, batch, seq)`."""

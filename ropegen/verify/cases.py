@@ -122,7 +122,16 @@ class _Cases:
         yield Case("inverse", "inverse", (q,), top)
         yield Case("the module's inverse", "RoPE inverse", (q,), self.places(2))
         yield Case("gradient", "gradient", qk, mx.array([1, last // 2]))
-        yield Case("shifted by an int", "shift", (q,), -last)
+        yield Case("shifted back", "shift", (q,), -last)
+        yield Case("shifted on, at rank 2", "shift", (q[0, 0],), last)
+        # At rank 4, the default seq_axis is also axis 2.
+        flat = q[:, 0], k[:, 0]
+        yield Case("rank 3", "RoPE", flat[:1], top)
+        yield Case("rank 3, turned back", "RoPE inverse", flat[:1], top)
+        yield Case("rank 3, q and k", "RotaryEmbedding", flat, top)
+        yield Case(
+            "rank 3, with the norm", "norm_rope_qk", flat, top, weights=self.weights()
+        )
         yield Case(
             "shifted row by row",
             "shift",
@@ -224,6 +233,11 @@ class _Cases:
         mixed = self.heads(2, 2, seq), self.heads(2, 1, seq, dtype=mx.bfloat16)
         yield Case("q and k of different dtypes", "rope_qk", mixed, top)
         yield Case("float16 overflow", "rope", (self._extreme(2, 2, seq),), top)
+        odd = np.resize(
+            np.array([0x7C01, 0xFE55, 0x8000, 1, 7], np.uint16), (2, seq, dim)
+        )
+        odd[..., : self._spec.rotary_dim] = 0x3C00
+        yield Case("NaNs in the tail", "rope", (mx.array(odd).view(mx.float16),), top)
         five_axes = self.heads(2, 3, 2, seq).swapaxes(1, 2)
         repeated = mx.broadcast_to(self.heads(2, 1, seq), (2, 3, seq, dim))
         yield Case(
@@ -244,6 +258,9 @@ class _Cases:
         # Enough tokens for a thread to take several heads, and for a second threadgroup.
         q, k = qk = self.qk(2, 19)
         yield Case("runs of heads", "rope_qk", qk, self.places(2))
+        yield Case(
+            "runs of heads, in short rows", "rope_qk", self.qk(16, 2), self.places(16)
+        )
         first = q.swapaxes(1, 2), self.heads(2, 19, 9)
         yield Case(
             "runs of heads, tokens first", "rope_qk", first, self.places(2), seq_axis=1
@@ -301,9 +318,13 @@ class _Cases:
         )
         mixed = None, weights[1].astype(mx.bfloat16)
         yield Case("no weight for q", "norm_rope_qk", qk, weights=mixed)
-        # Equal squares round the same way at each step of a sum.
-        even = tuple(mx.broadcast_to(x[..., :1], x.shape) for x in qk)
-        yield Case("the norm of even heads", "norm_rope_qk", even, weights=weights)
+        # In a long sum, equal squares round the same way, and small ones vanish.
+        even = mx.broadcast_to(qk[0][..., :1], qk[0].shape)
+        spike = mx.where(mx.arange(self._spec.head_dim) == 0, 1024.0, 0.249)
+        hard = even, mx.broadcast_to(spike, qk[1].shape)
+        yield Case(
+            "the norm of even and spiked heads", "norm_rope_qk", hard, weights=weights
+        )
 
     def large(self) -> Iterator[Case]:
         seq = min(4, self._spec.position_limit)
@@ -316,8 +337,24 @@ class _Cases:
         yield Case("a large gradient", "gradient", (y, y[:, :1]), top)
         yield Case("large, in bfloat16", "rope", (y,), top)
         yield Case("large float16 overflow", "rope", (self._extreme(1, few, seq),), top)
+        yield self._float16_ties()
         long = min(130, self._spec.position_limit)
         yield Case("many tokens", "rope", (self.heads(long),), self._last + 1 - long)
+
+    def _float16_ties(self) -> Case:
+        """Pairs of (1, 0) come out as the tables, which hold ties and their neighbours."""
+        spec = self._spec
+        shape = (2, -(-(2**13) // spec.pairs), spec.pairs)
+        below = self._random.integers(0, 2**11, shape).astype(np.uint16)
+        ties = (
+            sum(b.view(np.float16).astype(np.float32) for b in (below, below + 1)) / 2
+        )
+        beside = np.nextafter(ties, ties * self._random.integers(0, 3, shape, np.int8))
+        cos, sin = mx.array(beside * self._random.choice([-1, 1], shape))
+        columns = mx.arange(spec.head_dim)
+        is_first = columns < spec.pairs if spec.layout == "half" else columns % 2 == 0
+        x = mx.tile(is_first.astype(mx.float16), (shape[1], 1))
+        return Case("float16 ties", "rope", (x,), cos_sin=(cos, sin), is_exact=True)
 
     def _extreme(self, *shape: int) -> mx.array:
         """float16 heads: with an infinity, about to overflow, subnormal, and in between."""

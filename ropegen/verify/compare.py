@@ -69,6 +69,9 @@ class References:
             _require_close(got, answer.exact, largest, "the float64 oracle")
             if answer.generic:
                 _require_close(got, answer.generic, largest, "the generic module")
+        if not case.weights and case.entry != "gradient":
+            for pair in zip(case.inputs, outputs, strict=True):
+                _require_same_tail(*pair, self.oracle.spec.rotary_dim)
 
     def error(self, case: Case, outputs: Sequence[mx.array]) -> float:
         """The worst error against the oracle, as a share of the pair's length."""
@@ -128,6 +131,15 @@ class _Answer:
         doubt = ORACLE_DRIFT_PER_RADIAN * np.maximum(np.abs(angles) - MAX_ANGLE, 0)
         bound = relative * sizes + tiny * (sizes > 0)
         bound += oracle.per_column(x, np.abs(turns) * doubt)
+        # An infinity must come out as one, unless its factor is as good as zero.
+        is_flat = np.minimum(np.abs(turns.real), np.abs(turns.imag)) < ARITHMETIC_ERROR
+        is_open = oracle.per_column(np.ones_like(x), is_flat * 1.0) > 0
+        bound = np.where(np.isinf(self.lengths), np.where(is_open, np.inf, 0), bound)
+        if case.is_exact:
+            values, bound = (
+                to_numpy(mx.array(values).astype(case.inputs[index].dtype)),
+                0 * bound,
+            )
         self.exact = Expectation(values, bound)
 
         self.generic = None
@@ -148,6 +160,12 @@ class _Answer:
         )
 
 
+def _require_same_tail(x: mx.array, y: mx.array, start: int) -> None:
+    bits = mx.uint32 if x.dtype == mx.float32 else mx.uint16
+    if not mx.array_equal(x.view(bits)[..., start:], y.view(bits)[..., start:]):
+        raise Mismatch("the bits of a column that does not rotate have changed")
+
+
 def _require_close(
     got: Floats, expected: Expectation, largest: float, judge: str
 ) -> None:
@@ -155,11 +173,8 @@ def _require_close(
     with np.errstate(invalid="ignore"):
         is_close = (got == values) | (np.abs(got - values) <= bound)
         overflows = np.isinf(got) & (np.sign(got) * values + bound > largest)
-    # Infinity times a factor of zero is NaN, in any order of the arithmetic.
-    is_right = np.where(
-        np.isinf(values), ~np.isfinite(got) & (got != -values), is_close | overflows
-    )
-    wrong = ~np.where(np.isnan(values), np.isnan(got), is_right)
+    is_right = np.where(np.isnan(values), np.isnan(got), is_close | overflows)
+    wrong = ~(is_right | (np.isinf(bound) & ~np.isfinite(got)))
     if wrong.any():
         at = tuple(int(i) for i in np.argwhere(wrong)[0])
         raise Mismatch(

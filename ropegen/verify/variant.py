@@ -1,6 +1,7 @@
 """Verifies one variant: every case, on every backend that it has."""
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from ropegen.verify.cases import cases, large_cases
 from ropegen.verify.compare import Mismatch, References
 from ropegen.verify.host.emulator import Host, uncompiled
 from ropegen.verify.host.program import KernelFault, is_installed
+from ropegen.verify.interface import check_interface
 from ropegen.verify.transforms import transform_checks
 
 GPU_NAMES = {"metal": "Metal GPU", "cuda": "CUDA GPU"}
@@ -65,6 +67,7 @@ def verify_variant(
         places = {}
         for backend in sorted(["mlx", *backends], key=hosts.__contains__):
             places[backend] = verifier.check_backend(backend, hosts.get(backend))
+        verifier.check_default_backend()
     in_order = {backend: places[backend] for backend in ["mlx", *backends]}
     return Report(spec, verifier.worst_error, in_order)
 
@@ -76,22 +79,11 @@ class _Verifier:
         self.cases, self.worst_error = cases(spec), 0.0
 
     def check_interface(self) -> None:
-        variant, spec = self._variant, self._spec
-        if not hasattr(variant, "POSITION_LIMIT"):
-            raise Mismatch("it is from an earlier release; run `ropegen build`")
-        for key in ("head_dim", "rotary_dim", "max_len", "position_limit", "layout"):
-            found, wanted = getattr(variant, key.upper()), getattr(spec, key)
-            if found != wanted:
-                raise Mismatch(f"{key.upper()} is {found!r}, not {wanted!r}")
-        stored = variant.RotaryEmbedding().inv_freq
-        exact = mx.array(self._references.oracle.inv_freq)
-        if not mx.allclose(stored, exact, rtol=1e-6, atol=1e-37):
-            raise Mismatch("inv_freq is not the configuration's")
-        limit, x = spec.position_limit, mx.zeros((2, spec.head_dim))
-        for offset in (limit - 1, -limit):
-            with contextlib.suppress(ValueError):
-                variant.rope(x, offset, backend="mlx")
-                raise Mismatch(f"offset {offset} passes the limit, but did not raise")
+        check_interface(self._variant, self._references.oracle)
+
+    def check_default_backend(self) -> None:
+        with uncompiled():
+            self._check(None, self.cases[:1])
 
     def launch_each_kernel(self, backend: str) -> None:
         """Makes the calls that checking will make, and ignores the results."""
@@ -121,12 +113,17 @@ class _Verifier:
         return "host emulation" if host else GPU_NAMES[backend]
 
     def _check_fused(self) -> None:
-        """One case alone, as MLX runs g++ for each loop that it fuses."""
+        """One input alone, as MLX runs g++ for each loop that it fuses."""
         # MLX loads a cached loop even while another process is still writing it.
         lock = FileLock(Path(tempfile.gettempdir(), f"ropegen-{os.getuid()}.lock"))
         if is_installed("g++"):
+            first = self.cases[0]
+            gradient = dataclasses.replace(
+                first, entry="gradient", inputs=first.inputs * 2
+            )
             with lock:
-                self._check("cpu", self.cases[:1])
+                # The second is a replay.
+                self._check("cpu", [first, first, gradient])
 
     def _check_all(self, backend: str) -> None:
         self._check(backend, self.cases)
@@ -134,9 +131,9 @@ class _Verifier:
             with _blame(self._name, backend, label):
                 check()
 
-    def _check(self, backend: str, chosen: Sequence[Case]) -> None:
+    def _check(self, backend: str | None, chosen: Sequence[Case]) -> None:
         for case in chosen:
-            with _blame(self._name, backend, case.name):
+            with _blame(self._name, backend or "mlx", case.name):
                 outputs = case.run(self._variant, backend)
                 self._references.check(case, outputs)
             # In half precision, the rounding of the output hides everything else.

@@ -73,7 +73,7 @@ class RowFinder:
         elif len(at) == 1:
             turns = self._find(at)
         else:
-            turns = _merge([*mx.split(self._find(at), len(at), 1)], self._shares)
+            turns = _merge(_parts(self._find(at), len(at), axis=1), self._shares)
         return turns.reshape(turns.shape[1] // seq, 1, seq, self._pairs)
 
     def _find(self, positions: mx.array) -> mx.array:
@@ -82,7 +82,13 @@ class RowFinder:
         rows = mx.take(self._table, indices, 0)
         if positions.size * self._pairs <= _FEW_PAIRS:
             return rows.prod(0, keepdims=True)
-        return _product(*mx.split(rows, len(rows)))
+        return _product(*_parts(rows, len(rows), axis=0))
+
+
+def _parts(rows: mx.array, count: int, axis: int) -> Arrays:
+    # Not `mx.split`: `mx.compile` fails where two calls split the same rows twice over.
+    size, before = rows.shape[axis] // count, (slice(None),) * axis
+    return [rows[(*before, slice(n * size, (n + 1) * size))] for n in range(count)]
 
 
 @fused

@@ -109,8 +109,8 @@ class Rotation:
 
         chosen, recent = self._backend(backend), self._recent
         count, seq_axis, *_ = options
-        lengths = {self._shape(x, seq_axis)[1] for x in arrays[:count]}
-        place = functools.partial(recent.place, chosen, max(lengths))
+        shapes = {self._shape(x, seq_axis) for x in arrays[:count]}
+        place = functools.partial(recent.place, chosen, max(seq for _, seq in shapes))
         where = where if isinstance(where, tuple | list) and where else [where]
         if form in ("int", "offset") and not isinstance(offset, mx.array):
             key = key if form == "int" else None
@@ -123,7 +123,7 @@ class Rotation:
         recent.misses += 1
         if recent.misses % _MAX_TRACES == 0:
             recent.traces.clear()
-        if key and len(lengths) == 1 and chosen.is_worth_a_trace(arrays):
+        if key and len(shapes) == 1 and chosen.is_worth_a_trace(arrays):
             if key not in recent.traces:
                 replay, trace = chosen.replayable(apply)
                 recent.traces[key] = replay, place, trace

@@ -134,6 +134,19 @@ def test_a_large_input_under_each_transform(variants, name, backend):
         assert_close(got, want, 2e-5)
 
 
+@pytest.mark.parametrize("backend", ["mlx", "cpu"])
+def test_compile_takes_layers_that_share_their_positions(variants, backend):
+    x, positions = draw(2, 2, 140, 16), mx.zeros((3, 2, 140), mx.int32)
+
+    def layers(x, positions):
+        for _ in range(2):
+            x = variants("mrope").rope(x, positions=positions, backend=backend)
+        return x
+
+    # Merging their equal look-ups is the hard part, and needs no evaluation.
+    assert mx.compile(layers)(x, positions).shape == x.shape
+
+
 def test_vmap_over_the_offsets_of_a_long_table(variants, backend):
     x, offsets = draw(1, 1, 4, 128), mx.array([5, 90, 300, -70_000, 2**23])
     mapped = mx.vmap(lambda at: variants("long").rope(x, at, backend=backend))(offsets)

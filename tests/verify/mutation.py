@@ -168,7 +168,12 @@ def runs_of(file, names):
     if suffix != "py" or file == "_kernel.py":
         return [(name, "cuda" if suffix == "cu" else "metal") for name in names]
     runs = [(name, "cpu") for name in names]
-    return runs if file.startswith("_cpu") else [*runs, (names[0], "metal")]
+    if file.startswith("_cpu"):
+        return runs
+    return [
+        *runs,
+        *((names[0], b) for b in ["metal", "cuda"][: 1 if file[0] == "_" else 2]),
+    ]
 
 
 def meet_new_calls(files, name, backend):

@@ -17,7 +17,7 @@ from support import SHAPES, render, slow
 from ropegen.errors import VerificationError
 from ropegen.verify.host.emulator import Host
 from ropegen.verify.host.program import KernelFault
-from ropegen.verify.variant import _Verifier, verify_variant
+from ropegen.verify.variant import verify_variant
 
 SPEC = {"head_dim": 16, "max_len": 20000}
 FILES = render({"v": SPEC})
@@ -81,6 +81,7 @@ def test_comments_are_no_fault():
         ("mlx", "_rotation.py", "last >= self.limit", "last > self.limit"),
         ("mlx", "_modules.py", "x[..., self.dims :]]", "-x[..., self.dims :]]"),
         ("mlx", "_modules.py", "return q, k", "return k, q"),
+        ("mlx", "_modules.py", "if self._matches:", "if True:"),
         ("cpu", "_rotation.py", "form, device, options)", "form, device)"),
         ("cpu", "_backend.py", "gain=-call.gain", "gain=call.gain"),
         ("cpu", "_backend.py", "call.weight_offset + mx.cont", "mx.cont"),
@@ -215,9 +216,9 @@ def test_a_macs_stand_in_compilers_are_never_run(monkeypatch):
     monkeypatch.setattr(subprocess, "run", without_developer_tools)
     assert "xcode-select --install" in failure(FILES, ["metal"])
     # A fused loop would make MLX itself start g++.
-    with mock.patch.object(_Verifier, "_check", autospec=True) as check:
+    with mock.patch("ropegen.verify.variant.FileLock") as lock_for_fusing:
         verify_variant(FILES, "v", ["cpu"])
-    assert min(len(call.args[2]) for call in check.call_args_list) > 1
+    lock_for_fusing.return_value.__enter__.assert_not_called()
     assert set(started) == {"xcode-select"}
 
 

@@ -24,7 +24,7 @@ def unseen_calls(spec, seed, has_large, count=48):
     pick = random.Random(seed)
     for index in range(count):
         is_large = has_large and index % 11 == 10
-        batch, seq = pick.choice([1, 2, 9]), pick.choice([1, 1, 2, 5, 33, 140])
+        batch, seq = pick.choice([1, 2, 9, 17]), pick.choice([1, 1, 2, 5, 33, 140])
         if is_large:
             batch, seq = 2, pick.choice([1, 7, 300])
         elif seq > 5:
@@ -50,7 +50,8 @@ def _call(pick, spec, entry, batch, seq, size):
 
     def heads():
         count = size // (batch * seq * dim) + pick.choice([1, 2, 6])
-        middle = (seq, count) if seq_axis == 1 else (count, seq)
+        counts = [count] if size else pick.choice([[], [count], [count], [2, count]])
+        middle = (seq, *counts) if seq_axis == 1 else (*counts, seq)
         return strided(batch, *middle, dim, dtype=dtype)
 
     def places(*shape):
