@@ -1,10 +1,12 @@
 """`ropegen.patch`: its arguments, its report, and the variants that it takes."""
 
+import copy
 import subprocess
 import sys
 import types
 
 import mlx.core as mx
+import mlx_lm
 import pytest
 from mlx import nn
 from mlx_lm.generate import BatchGenerator
@@ -19,6 +21,7 @@ from support import ROOT, draw, render
 from tiny_lm import LONGROPE, logits, tiny_model
 
 import ropegen
+from generated import pythia_70m
 from ropegen.emit.loader import scratch_package
 
 pytestmark = pytest.mark.usefixtures("quick_variants")
@@ -241,6 +244,7 @@ import mlx.core as mx
 from mlx_lm.models import qwen3
 from tiny_lm import filled
 import ropegen
+from generated import pythia_70m
 
 sizes = {"hidden_size": 4096, "num_attention_heads": 256, "num_hidden_layers": 30}
 model = qwen3.Model(qwen3.ModelArgs.from_dict(filled(qwen3.ModelArgs, sizes)))
@@ -260,3 +264,22 @@ def test_a_warm_patch_needs_no_compiler_and_no_weight(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     peak = int(subprocess.run(command, check=True, capture_output=True).stdout)
     assert peak < 4096 * 4096
+
+
+@pytest.mark.network
+def test_pythia_answers_a_long_cached_request_beside_a_fresh_one():
+    """Padded to 2,100 positions, the first request passes the variant's max_len."""
+    model, tokenizer = mlx_lm.load("EleutherAI/pythia-70m")
+    model.set_dtype(mx.float32)
+    story = tokenizer.encode("The ship left the harbour at dawn, and sailed west. " * 99)
+    cache = make_prompt_cache(model)
+    model(mx.array([story[:1100]]), cache=cache)
+
+    def replies():
+        prompts, caches = [story[1100:1105], story[:1000]], [copy.deepcopy(cache), None]
+        return mlx_lm.batch_generate(model, tokenizer, prompts, caches, 8).texts
+
+    expected = replies()
+    assert len(ropegen.patch(model, pythia_70m).fused) == 6
+    assert pythia_70m.MAX_LEN < 2100
+    assert replies() == expected and all(expected)
