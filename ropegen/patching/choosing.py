@@ -5,9 +5,9 @@ from typing import Any
 
 from ropegen.config.spec import POSITION_LIMIT, Spec
 from ropegen.patching.cache import cached_variant
-from ropegen.patching.reading import Reading
-from ropegen.patching.runtime import Binding
-from ropegen.patching.tracing import LeftAlone
+from ropegen.patching.reading.modules import Reading
+from ropegen.patching.runtime.calls import Binding
+from ropegen.patching.verdicts import LeftAlone
 
 
 class Chooser:

@@ -6,12 +6,17 @@ from types import ModuleType
 from mlx.nn.layers.base import Module
 
 from ropegen.patching.choosing import Chooser
-from ropegen.patching.classes import NOTES, become, restore, stock_class
 from ropegen.patching.finding import Place, is_rope, places
-from ropegen.patching.fusion import Fusion, Planner
-from ropegen.patching.reading import Reading, read_modules
-from ropegen.patching.swapping import Notes, check_calls, notes_for, swapped_class
-from ropegen.patching.tracing import LeftAlone
+from ropegen.patching.reading.modules import Reading, read_modules
+from ropegen.patching.rewriting.planning import Fusion, Planner
+from ropegen.patching.rewriting.swapping import (
+    Notes,
+    check_calls,
+    notes_for,
+    swapped_class,
+)
+from ropegen.patching.runtime.classes import NOTES, become, restore, stock_class
+from ropegen.patching.verdicts import LeftAlone
 
 
 @dataclass

@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx import nn
 
 import ropegen
-from ropegen.patching.classes import stock_copy
+from ropegen.patching.runtime.classes import stock_copy
 from ropegen.verify.host.dispatch import launches
 
 

@@ -271,7 +271,9 @@ def test_pythia_answers_a_long_cached_request_beside_a_fresh_one():
     """Padded to 2,100 positions, the first request passes the variant's max_len."""
     model, tokenizer = mlx_lm.load("EleutherAI/pythia-70m")
     model.set_dtype(mx.float32)
-    story = tokenizer.encode("The ship left the harbour at dawn, and sailed west. " * 99)
+    story = tokenizer.encode(
+        "The ship left the harbour at dawn, and sailed west. " * 99
+    )
     cache = make_prompt_cache(model)
     model(mx.array([story[:1100]]), cache=cache)
 

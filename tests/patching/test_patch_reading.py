@@ -8,7 +8,7 @@ from patching_support import holder
 from tiny_lm import LONGROPE, YARN, tiny_model
 
 import ropegen
-from ropegen.patching.reading import model_specs, read_modules
+from ropegen.patching.reading.modules import model_specs, read_modules
 
 LLAMA3 = {
     "rope_type": "llama3",

@@ -10,13 +10,19 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-from ropegen.patching.runtime import UNSERVED, Binding, Deferred, Pair, finish_norm
+from ropegen.patching.runtime.calls import (
+    REFUSALS,
+    Binding,
+    Deferred,
+    Pair,
+    finish_norm,
+)
 
 _INTEGERS = frozenset({mx.int32, mx.int64, mx.uint32})
 
 
 @dataclass(frozen=True)
-class Use:
+class ShownCall:
     """A function, or a method's name, that was shown to rotate with these arguments."""
 
     function: Callable[..., Any] | str
@@ -31,7 +37,7 @@ class Use:
 class PositionNotes:
     """For a module that has `apply_rotary`, or that makes cos and sin from positions."""
 
-    uses: list[Use] = field(default_factory=list)
+    uses: list[ShownCall] = field(default_factory=list)
 
     def both(
         self, function: Any, q: mx.array, k: mx.array, q_norm: Deferred, k_norm: Deferred,
@@ -111,7 +117,7 @@ def rotate_by_tables(
             return origin.notes.both(
                 function, q, k, q_norm, k_norm, origin.positions, *rest, **options
             )
-    except UNSERVED:
+    except REFUSALS:
         pass
     q, k = finish_norm(q, q_norm), finish_norm(k, k_norm)
     return function(q, k, cos, sin, *rest, **options)
@@ -151,7 +157,7 @@ def rotate_by_angles(
                 return use.binding.rotate(  # type: ignore[no-any-return]
                     q, k, q_norm, k_norm, cos_sin=tables, seq_axis=-3
                 )
-    except UNSERVED:
+    except REFUSALS:
         pass
     q = function(finish_norm(q, q_norm), angles)
     return q, function(finish_norm(k, k_norm), angles)

@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ropegen.patching.tracing import LeftAlone
+from ropegen.patching.verdicts import LeftAlone
 
 _ARRAY_METHODS = {"astype", "flatten", "reshape", "squeeze", "swapaxes", "transpose"}
 _PLAIN_NODES = (

@@ -3,14 +3,14 @@
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import mlx.core as mx
 
+from ropegen.patching.verdicts import LeftAlone
 from ropegen.verify.case import to_numpy
 
 FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
-_Finding = TypeVar("_Finding")
 
 # Primitives with no threshold and no say in gradients. A function made of these alone
 # cannot agree with a formula on arbitrary inputs and then depart from it on others.
@@ -20,27 +20,6 @@ _SMOOTH = frozenset(
     Slice SliceUpdate Split Sqrt Square Squeeze Subtract Transpose Unflatten View
     """.split()  # noqa: SIM905
 )
-
-
-class LeftAlone(Exception):
-    """Why a part of a model stays as it is."""
-
-
-class Memory:
-    """Findings and refusals by key, since a model's layers are mostly alike."""
-
-    def __init__(self) -> None:
-        self._known: dict[Any, Any] = {}
-
-    def recall(self, key: Any, find: Callable[[], _Finding]) -> _Finding:
-        if key not in self._known:
-            try:
-                self._known[key] = find()
-            except LeftAlone as reason:
-                self._known[key] = reason
-        if isinstance(finding := self._known[key], LeftAlone):
-            raise finding
-        return cast(_Finding, finding)
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,15 @@ import numpy as np
 from mlx.nn.layers.base import Module
 from mlx.utils import tree_flatten
 
-from ropegen.patching.classes import stock_copy
 from ropegen.patching.finding import attributes, fingerprint, has_layers
-from ropegen.patching.runtime import NormNotes
-from ropegen.patching.tracing import FLOAT_TYPES, Memory, run, trace
+from ropegen.patching.reading.tracing import FLOAT_TYPES, run, trace
+from ropegen.patching.runtime.calls import NormNotes
+from ropegen.patching.runtime.classes import stock_copy
+from ropegen.patching.verdicts import Verdicts
 from ropegen.verify.oracle import rms_norm
 
 
-def read_norm(module: Module, width: int, memory: Memory) -> NormNotes | None:
+def read_norm(module: Module, width: int, verdicts: Verdicts) -> NormNotes | None:
     """For inputs of this width. The module's own weight is not evaluated."""
     weights = dict(cast(Any, tree_flatten(module.parameters())))  # type: ignore[no-untyped-call]
     name = next(iter(weights), None)
@@ -42,7 +43,7 @@ def read_norm(module: Module, width: int, memory: Memory) -> NormNotes | None:
                 return form
         return None
 
-    if form := memory.recall((fingerprint(module, *weights), name, width), find_form):
+    if form := verdicts.recall((fingerprint(module, *weights), name, width), find_form):
         read = operator.attrgetter("__class__", "__class__.__call__", *settings)
         return NormNotes(read, read(module), width, name, *form)
     return None

@@ -13,7 +13,6 @@ import numpy as np
 from mlx.nn.layers.base import Module
 
 from ropegen.config.spec import Spec
-from ropegen.patching.classes import stock_copy
 from ropegen.patching.finding import (
     Place,
     attributes,
@@ -23,11 +22,13 @@ from ropegen.patching.finding import (
     parameter_names,
     places,
     settings,
-    width_given,
 )
-from ropegen.patching.measuring import Hints, measure
-from ropegen.patching.probe import Record, Rotator, as_q_and_k
-from ropegen.patching.tracing import FLOAT_TYPES, LeftAlone, Memory
+from ropegen.patching.reading.measuring import Hints, measure
+from ropegen.patching.reading.record import Record, Rotator, as_q_and_k
+from ropegen.patching.reading.shapes import width_given
+from ropegen.patching.reading.tracing import FLOAT_TYPES
+from ropegen.patching.runtime.classes import stock_copy
+from ropegen.patching.verdicts import LeftAlone, Verdicts
 from ropegen.verify.case import to_numpy
 
 
@@ -73,13 +74,13 @@ def read_modules(
 ) -> dict[Place, Reading | LeftAlone]:
     """`widths` are head widths to try where the model shows none."""
     readings: dict[Place, Reading | LeftAlone] = {}
-    memory = Memory()
+    verdicts = Verdicts()
     for place in filter(is_rope, places(model)):
         seen = width_given(place)
         tried = (seen,) if seen else tuple(dict.fromkeys(_stated_widths(place, widths)))
         read = functools.partial(_read_module, place, tried, bool(seen))
         try:
-            readings[place] = memory.recall(
+            readings[place] = verdicts.recall(
                 (fingerprint(place.module), seen, tried), read
             )
         except LeftAlone as reason:

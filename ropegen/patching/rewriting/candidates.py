@@ -11,11 +11,11 @@ from typing import Any
 
 from mlx.nn.layers.base import Module
 
-from ropegen.patching.classes import stock_class
 from ropegen.patching.finding import ROPE_NAME, Place, methods, parameter_names
-from ropegen.patching.sites import Callee, Site, gather_sites
-from ropegen.patching.source import method_tree
-from ropegen.patching.syntax import Scope
+from ropegen.patching.rewriting.sites import Callee, Site, gather_sites
+from ropegen.patching.rewriting.source import method_tree
+from ropegen.patching.rewriting.syntax import Scope
+from ropegen.patching.runtime.classes import stock_class
 
 _ATTENTION_NAME = re.compile("Attention|Attn|MLA")
 

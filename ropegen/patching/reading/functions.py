@@ -10,22 +10,21 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from ropegen.patching.choosing import Chooser
-from ropegen.patching.classes import stock_copy
 from ropegen.patching.finding import (
     Place,
     attributes,
     fingerprint,
     makes_tables,
-    shape_seen,
-    spy,
 )
-from ropegen.patching.probe import Rotator, as_q_and_k
-from ropegen.patching.reading import by_positions, hints_for, read_first
-from ropegen.patching.sites import Site
-from ropegen.patching.swapping import Notes
-from ropegen.patching.syntax import Scope
-from ropegen.patching.tables import PositionNotes, Use
-from ropegen.patching.tracing import LeftAlone, Memory
+from ropegen.patching.reading.modules import by_positions, hints_for, read_first
+from ropegen.patching.reading.record import Rotator, as_q_and_k
+from ropegen.patching.reading.shapes import shape_seen, spy
+from ropegen.patching.rewriting.sites import Site
+from ropegen.patching.rewriting.swapping import Notes
+from ropegen.patching.rewriting.syntax import Scope
+from ropegen.patching.runtime.classes import stock_copy
+from ropegen.patching.runtime.tables import PositionNotes, ShownCall
+from ropegen.patching.verdicts import LeftAlone, Verdicts
 
 
 class FunctionReader:
@@ -35,9 +34,11 @@ class FunctionReader:
         """Those of `ropes` whose tables a function uses are added to `notes`."""
         makers = (place for place in ropes if makes_tables(place.module))
         self._makers = {place: fingerprint(place.module) for place in makers}
-        self._notes, self._chooser, self._memory = notes, chooser, Memory()
+        self._notes, self._chooser, self._verdicts = notes, chooser, Verdicts()
 
-    def read(self, block: Module, scope: Scope, site: Site) -> tuple[int, Use | None]:
+    def read(
+        self, block: Module, scope: Scope, site: Site
+    ) -> tuple[int, ShownCall | None]:
         """The heads' width, and any use of angles. Raises LeftAlone if no variant fits."""
         name = str(site.callee)
         arguments, keywords = site.call.args[2:], site.call.keywords
@@ -48,9 +49,9 @@ class FunctionReader:
         shape = _shape_given(block, scope.method, name)
         if site.is_twice:
             use = functools.partial(_use_of_angles, function, shape, self._chooser)
-            return shape[-1], self._memory.recall((function, shape), use)
+            return shape[-1], self._verdicts.recall((function, shape), use)
         rest, options = scope.fixed_arguments(block, arguments[2:], keywords)
-        self._memory.recall(
+        self._verdicts.recall(
             (function, shape[-1], repr(rest), repr(options)),
             lambda: self._link_makers(function, rest, options, shape[-1]),
         )
@@ -64,13 +65,13 @@ class FunctionReader:
         width: int,
     ) -> None:
         """Note the use on each module whose tables `function` turns into a rotation."""
-        memory, reasons = Memory(), []
+        verdicts, reasons = Verdicts(), []
         for maker, key in self._makers.items():
             read = functools.partial(
                 _use_of_tables, function, rest, options, width, maker, self._chooser
             )
             try:
-                use = memory.recall(key, read)
+                use = verdicts.recall(key, read)
             except LeftAlone as reason:
                 reasons.append(reason)
                 continue
@@ -109,7 +110,7 @@ def _use_of_tables(
     width: int,
     maker: Place,
     chooser: Chooser,
-) -> Use:
+) -> ShownCall:
     """`function(q, k, *maker(x, positions), *rest, **options)`."""
 
     def call(module: Module, x: mx.array, positions: mx.array) -> Any:
@@ -120,12 +121,12 @@ def _use_of_tables(
 
     trials = ((rotator, width) for rotator in by_positions(maker.module, call))
     reading = read_first(trials, hints_for(maker))
-    return Use(function, rest, options, reading.ranks, chooser.bind(reading))
+    return ShownCall(function, rest, options, reading.ranks, chooser.bind(reading))
 
 
 def _use_of_angles(
     function: FunctionType, shape: tuple[int, ...], chooser: Chooser
-) -> Use:
+) -> ShownCall:
     """`function(x, angles)`, for x of `(..., seq, heads, head_dim)`."""
     rank, width = max(len(shape), 4), shape[-1]
 
@@ -143,4 +144,4 @@ def _use_of_angles(
     if spec.base != 1e4 or spec.scaling or spec.inv_freq or spec.rotary_dim != width:
         raise LeftAlone("it does not turn each pair by its angle")
     binding = chooser.bind(reading, takes_angles=True)
-    return Use(function, (), {}, frozenset({rank}), binding)
+    return ShownCall(function, (), {}, frozenset({rank}), binding)

@@ -7,25 +7,29 @@ from typing import NamedTuple
 from mlx.nn.layers.base import Module
 
 from ropegen.patching.choosing import Chooser
-from ropegen.patching.classes import stock_class
-from ropegen.patching.dataflow import find_moves
 from ropegen.patching.finding import Place, parameter_names
-from ropegen.patching.functions import FunctionReader
-from ropegen.patching.norms import read_norm
-from ropegen.patching.reading import Reading
-from ropegen.patching.rewrite import Plan, fused_class, rewrites
-from ropegen.patching.runtime import NormNotes, OffsetNotes, PairNotes
-from ropegen.patching.scanning import is_attention, possible_sites, rotating_methods
-from ropegen.patching.sites import Site
-from ropegen.patching.swapping import Notes
-from ropegen.patching.syntax import Scope
-from ropegen.patching.tables import PositionNotes, Use
-from ropegen.patching.tracing import LeftAlone, Memory
+from ropegen.patching.reading.functions import FunctionReader
+from ropegen.patching.reading.modules import Reading
+from ropegen.patching.reading.norms import read_norm
+from ropegen.patching.rewriting.candidates import (
+    is_attention,
+    possible_sites,
+    rotating_methods,
+)
+from ropegen.patching.rewriting.dataflow import find_moves
+from ropegen.patching.rewriting.methods import Plan, fused_class, rewrites
+from ropegen.patching.rewriting.sites import Site
+from ropegen.patching.rewriting.swapping import Notes
+from ropegen.patching.rewriting.syntax import Scope
+from ropegen.patching.runtime.calls import NormNotes, OffsetNotes, PairNotes
+from ropegen.patching.runtime.classes import stock_class
+from ropegen.patching.runtime.tables import PositionNotes, ShownCall
+from ropegen.patching.verdicts import LeftAlone, Verdicts
 
 _NO_PAIR = "no two adjacent calls to a module rotate q and k at the same offset"
 
 
-class _Served(NamedTuple):
+class _Fusable(NamedTuple):
     """A site that a variant can take."""
 
     # Its class's name and its method's.
@@ -33,7 +37,7 @@ class _Served(NamedTuple):
     scope: Scope
     site: Site
     width: int
-    use: Use | None
+    use: ShownCall | None
 
 
 @dataclass
@@ -42,7 +46,7 @@ class Fusion:
 
     cls: type[Module]
     # The functions of angles that it calls.
-    uses: list[Use]
+    uses: list[ShownCall]
     norms: list[tuple[Module, NormNotes]]
     summary: str
     diffs: list[str]
@@ -59,7 +63,7 @@ class Planner:
         self._readings, self._notes = readings, notes
         self._ropes = {id(place.module): place for place in readings}
         self._functions = FunctionReader(readings, notes, chooser)
-        self._memory = Memory()
+        self._verdicts = Verdicts()
 
     def plan(self, block: Module) -> Fusion | None:
         """None for a module that rotates nothing. Raises LeftAlone."""
@@ -87,7 +91,7 @@ class Planner:
                     reasons.append(f"{site.callee}: {reason}")
                 else:
                     key = cls.__qualname__, name
-                    served.append(_Served(key, scope, site, width, use))
+                    served.append(_Fusable(key, scope, site, width, use))
         if served:
             return self._fusion(block, served)
         if is_idle or not is_attention(block, ropes):
@@ -136,7 +140,7 @@ class Planner:
             )
         return width, None
 
-    def _fusion(self, block: Module, served: list[_Served]) -> Fusion:
+    def _fusion(self, block: Module, served: list[_Fusable]) -> Fusion:
         stock, norms = stock_class(type(block)), {}
         layers = {name: None for name, v in block.items() if isinstance(v, Module)}
         # Only layers whose results could wait for a rotation are worth calling.
@@ -144,7 +148,7 @@ class Planner:
             for move in find_moves(entry.scope, [e.site for e in served], layers):
                 name = move.module
                 if name and (
-                    notes := read_norm(block[name], entry.width, self._memory)
+                    notes := read_norm(block[name], entry.width, self._verdicts)
                 ):
                     norms[name] = notes
         plan = Plan(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import NamedTuple
 
-from ropegen.patching.syntax import (
+from ropegen.patching.rewriting.syntax import (
     Conditions,
     Scope,
     assign,

@@ -12,8 +12,9 @@ import numpy as np
 from mlx.nn.layers.base import Module
 
 from ropegen.config.spec import Spec
-from ropegen.patching.classes import stock_copy
-from ropegen.patching.tracing import Graph, LeftAlone, run, trace
+from ropegen.patching.reading.tracing import Graph, run, trace
+from ropegen.patching.runtime.classes import stock_copy
+from ropegen.patching.verdicts import LeftAlone
 from ropegen.verify.oracle import Floats, Ints, Oracle
 
 # A module's float32 angles are out by a share of their size. Judging each pair by its

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from ropegen.patching.tracing import LeftAlone
+from ropegen.patching.verdicts import LeftAlone
 
 _FUTURE = __future__.annotations.compiler_flag
 

@@ -7,8 +7,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from ropegen.patching.sites import Site
-from ropegen.patching.syntax import Conditions, Scope, assigned_name, bodies, names
+from ropegen.patching.rewriting.sites import Site
+from ropegen.patching.rewriting.syntax import (
+    Conditions,
+    Scope,
+    assigned_name,
+    bodies,
+    names,
+)
 
 # With one of these, any statement may read any variable.
 _INTROSPECTION = {"eval", "exec", "locals", "vars"}

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from ropegen.config.scalings import SCALINGS
 from ropegen.config.spec import POSITION_LIMIT, Spec
-from ropegen.patching.probe import Rotator
-from ropegen.patching.tracing import LeftAlone
+from ropegen.patching.reading.record import Rotator
+from ropegen.patching.verdicts import LeftAlone
 from ropegen.verify.oracle import Floats, Oracle
 
 # How far float32 `exp` and `pow` leave a frequency from its formula.

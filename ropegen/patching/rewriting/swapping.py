@@ -10,13 +10,13 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-from ropegen.patching.classes import Override, restore, stand_in, stock_class
 from ropegen.patching.finding import Place, makes_tables, methods, parameter_names
-from ropegen.patching.reading import Reading
-from ropegen.patching.runtime import UNSERVED, Binding, OffsetNotes, PairNotes
-from ropegen.patching.source import file_tree
-from ropegen.patching.tables import PositionNotes, Use, with_origin
-from ropegen.patching.tracing import LeftAlone
+from ropegen.patching.reading.modules import Reading
+from ropegen.patching.rewriting.source import file_tree
+from ropegen.patching.runtime.calls import REFUSALS, Binding, OffsetNotes, PairNotes
+from ropegen.patching.runtime.classes import Override, restore, stand_in, stock_class
+from ropegen.patching.runtime.tables import PositionNotes, ShownCall, with_origin
+from ropegen.patching.verdicts import LeftAlone
 
 Notes = OffsetNotes | PairNotes | PositionNotes
 
@@ -30,7 +30,7 @@ def notes_for(module: Module, reading: Reading, binding: Binding) -> Notes:
                 spellings += [given | {name: option.default} for given in spellings]
         ranks = reading.ranks
         return PositionNotes(
-            [Use("apply_rotary", (), s, ranks, binding) for s in spellings]
+            [ShownCall("apply_rotary", (), s, ranks, binding) for s in spellings]
         )
     parameters, stock = parameter_names(module), stock_class(type(module))
     if parameters[1] == "offset":
@@ -85,7 +85,7 @@ def _class_for(
         def method(module: Module, /, *arguments: Any, **options: Any) -> Any:
             try:
                 return ours(module, *arguments, **options)
-            except UNSERVED:
+            except REFUSALS:
                 pass
             return theirs(module, *arguments, **options)
 

@@ -16,7 +16,7 @@ Deferred: TypeAlias = tuple[mx.array | None, float, float] | None
 
 # How a call turns out not to be ours: a module without notes, other arguments, or
 # arrays that a variant refuses.
-UNSERVED = (AttributeError, TypeError, ValueError)
+REFUSALS = (AttributeError, TypeError, ValueError)
 
 # `Module.__getattr__` runs only after a failed look-up, which is slow.
 _child: Any = dict.get
@@ -136,7 +136,7 @@ def finish_norm(x: mx.array, norm: Deferred) -> mx.array:
     return mx.fast.rms_norm(x, weight, eps)
 
 
-def rotate_each(
+def rotate_twice(
     block: Module, name: str, q: mx.array, k: mx.array, q_norm: Deferred,
     k_norm: Deferred, bare_offset: Any = _ABSENT, offset: Any = _ABSENT,
 ) -> Any:  # fmt: skip
@@ -160,7 +160,7 @@ def rotate_each(
                         weight_offset=q_norm[2], backend=notes.backend,
                     )  # fmt: skip
             return notes.rotate(q, k, q_norm, k_norm, offset=at)
-    except UNSERVED:
+    except REFUSALS:
         pass
     rope = getattr(block, name)
     rest = () if bare_offset is _ABSENT else (bare_offset,)
@@ -169,7 +169,7 @@ def rotate_each(
     return q, rope(finish_norm(k, k_norm), *rest, **options)
 
 
-def rotate_both(
+def rotate_pair(
     block: Module, name: str, method: str | None, q: mx.array, k: mx.array,
     q_norm: Deferred, k_norm: Deferred, /, *rest: Any, **options: Any,
 ) -> Any:  # fmt: skip
@@ -178,7 +178,7 @@ def rotate_both(
         rope = _child(block, name)
         if getattr(type(rope), method or "__call__").is_swapped:
             return rope._ropegen.both(method, q, k, q_norm, k_norm, *rest, **options)
-    except UNSERVED:
+    except REFUSALS:
         pass
     rope = getattr(block, name)
     call = getattr(rope, method) if method else rope

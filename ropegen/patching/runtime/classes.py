@@ -25,7 +25,9 @@ def stand_in(
         # Pickle would look the class up by name, and find the stock one.
         parts = stock.__reduce_ex__(self, 2)
         is_usual = parts[0] is copyreg.__newobj__  # type: ignore[attr-defined]
-        return (_Blank(type(self), recipe), (), *parts[2:]) if is_usual else parts
+        return (
+            (_EmptyInstance(type(self), recipe), (), *parts[2:]) if is_usual else parts
+        )
 
     looks = {
         key: getattr(stock, key) for key in ("__module__", "__qualname__", "__doc__")
@@ -48,7 +50,7 @@ class Override:
 
 
 @dataclass(frozen=True)
-class _Blank:
+class _EmptyInstance:
     """Makes an empty instance: of the very class for a copy, by the recipe for pickle."""
 
     cls: type[Module]
@@ -61,8 +63,8 @@ class _Blank:
         return _remade, self.recipe
 
 
-def _remade(make_class: Callable[..., type[Module]], *arguments: Any) -> _Blank:
-    return _Blank(make_class(*arguments), (make_class, *arguments))
+def _remade(make_class: Callable[..., type[Module]], *arguments: Any) -> _EmptyInstance:
+    return _EmptyInstance(make_class(*arguments), (make_class, *arguments))
 
 
 def stock_class(cls: type) -> Any:

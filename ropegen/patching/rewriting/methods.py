@@ -11,14 +11,14 @@ from typing import Any
 
 from mlx.nn.layers.base import Module
 
-from ropegen.patching import runtime, tables
-from ropegen.patching.classes import Override, stand_in
-from ropegen.patching.dataflow import Move, find_moves
 from ropegen.patching.finding import methods
-from ropegen.patching.sites import Callee, Site, gather_sites
-from ropegen.patching.source import build_method, method_tree
-from ropegen.patching.syntax import Scope, assign, load, replace
-from ropegen.patching.tracing import LeftAlone
+from ropegen.patching.rewriting.dataflow import Move, find_moves
+from ropegen.patching.rewriting.sites import Callee, Site, gather_sites
+from ropegen.patching.rewriting.source import build_method, method_tree
+from ropegen.patching.rewriting.syntax import Scope, assign, load, replace
+from ropegen.patching.runtime import calls, tables
+from ropegen.patching.runtime.classes import Override, stand_in
+from ropegen.patching.verdicts import LeftAlone
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,9 @@ class _Writer:
         norm = self._scope.fresh(move.module or f"{move.name}_norm")
         if move.module:
             head = [self._self, ast.Constant(move.module)]
-            call.func, call.args = self._helper(runtime.defer_norm), [*head, *call.args]
+            call.func, call.args = self._helper(calls.defer_norm), [*head, *call.args]
         else:
-            call.func = self._helper(runtime.defer_rms_norm)
+            call.func = self._helper(calls.defer_rms_norm)
         steps = [assign(f"{move.name}, {norm}", call, statement)]
         if statement.value is not call:
             transposed = replace(statement.value, call, load(move.name))
@@ -115,7 +115,7 @@ class _Writer:
             start = ast.get_docstring(tree) is not None
             tree.body.insert(start, assign(norm, ast.Constant(None), tree.body[0]))
         for branch, name in move.leftovers:
-            finish = self._helper(runtime.finish_norm)
+            finish = self._helper(calls.finish_norm)
             value = ast.Call(finish, [load(name), load(norm)], [])
             branch.insert(0, assign(name, value, statement))
         for site, side in move.takers:
@@ -126,9 +126,9 @@ class _Writer:
         helper: Callable[..., Any]
         head: list[ast.expr]
         if module and site.is_twice:
-            helper, head = runtime.rotate_each, [self._self, ast.Constant(module)]
+            helper, head = calls.rotate_twice, [self._self, ast.Constant(module)]
         elif module:
-            helper = runtime.rotate_both
+            helper = calls.rotate_pair
             head = [self._self, ast.Constant(module), ast.Constant(function)]
         elif site.is_twice:
             helper, head = tables.rotate_by_angles, [self._self, call.func]

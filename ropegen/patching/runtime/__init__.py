@@ -1,0 +1,1 @@
+"""What a patched model is made of, and calls."""
