@@ -6,7 +6,7 @@ from typing import Any
 from ropegen.config.spec import POSITION_LIMIT, Spec
 from ropegen.patching.cache import cached_variant
 from ropegen.patching.reading.modules import Reading
-from ropegen.patching.runtime.calls import Binding
+from ropegen.patching.runtime.calls import Binding, Guarded
 from ropegen.patching.verdicts import LeftAlone
 
 
@@ -39,13 +39,16 @@ class Chooser:
                 self._matches[reading] = self._best_match(reading)
             variant = self._matches[reading]
         pads = bool(self._given) and _may_pad(reading)
+        rope = variant.RoPE(any_width=True) if pads else variant.rope
+        # Each with the index of its offset.
+        calls = [(rope, 1), (variant.rope_qk, 2), (variant.norm_rope_qk, 5)]
+        limits = reading.takes_any_rank, reading.takes_row_offsets
+        rope, rope_qk, norm_rope_qk = (
+            call if all(limits) else Guarded(call, index, *limits)
+            for call, index in calls
+        )
         return Binding(
-            variant.RoPE(any_width=True) if pads else variant.rope,
-            variant.rope_qk,
-            variant.norm_rope_qk,
-            variant.HEAD_DIM,
-            self._backend,
-            reading.widens,
+            rope, rope_qk, norm_rope_qk, variant.HEAD_DIM, self._backend, reading.widens
         )
 
     def _best_match(self, reading: Reading) -> Any:

@@ -100,8 +100,7 @@ def settings(place: Place) -> Iterator[tuple[str, Any]]:
 
 def methods(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
     """The methods that a model's class and its bases define, `__call__` first."""
-    bases = stock_class(cls).__mro__
-    for base in bases[: bases.index(Module)]:
+    for base in (b for b in stock_class(cls).__mro__ if b not in Module.__mro__):
         for name, value in sorted(vars(base).items(), key=lambda e: e[0] != "__call__"):
             if isinstance(value, FunctionType) and name != "__init__":
                 yield base, name, value

@@ -33,6 +33,12 @@ class PatchReport:
     diff: str = ""
 
 
+def first_reason(report: PatchReport) -> str | None:
+    """Why the first module that was left alone was."""
+    reasons = report.skipped | report.unfused
+    return next((f"{path}: {why}" for path, why in reasons.items()), None)
+
+
 def patch(
     model: Module, *variants: ModuleType, fuse: bool = True, backend: str | None = None
 ) -> PatchReport:
@@ -47,15 +53,7 @@ def patch(
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
     chooser, report = Chooser(variants, backend), PatchReport()
     readings = read_modules(model, chooser.widths)
-    notes: dict[Place, Notes] = {}
-    for place, reading in readings.items():
-        try:
-            notes[place] = _notes(place, reading, chooser)
-        except LeftAlone as reason:
-            if NOTES in vars(place.module):  # An earlier patch stands.
-                notes[place] = vars(place.module)[NOTES]
-            else:
-                readings[place] = reason
+    notes = _plan_swaps(readings, chooser)
 
     blocks = [place for place in places(model) if not is_rope(place)]
     fusions: dict[Place, Fusion] = {}
@@ -72,7 +70,8 @@ def patch(
     report.fused = {block.path: fusion.summary for block, fusion in fusions.items()}
     report.diff = "".join(dict.fromkeys(d for f in fusions.values() for d in f.diffs))
     if variants and not (notes or fusions):
-        raise ValueError(_why_nothing(report))
+        why = first_reason(report) or "the model holds no RoPE module"
+        raise ValueError(f"nothing was replaced: {why}")
 
     classes = {place: swapped_class(place.module, notes[place]) for place in notes}
     for block in blocks:
@@ -87,15 +86,31 @@ def patch(
     return report
 
 
+def _plan_swaps(
+    readings: dict[Place, Reading | LeftAlone], chooser: Chooser
+) -> dict[Place, Notes]:
+    """The modules to swap. A reading that is refused gives way to the reason."""
+    by_module: dict[int, Notes] = {}
+    # A shared module gets one variant, for a width that was seen if there is one.
+    for place in sorted(
+        readings, key=lambda p: not getattr(readings[p], "rank_seen", 0)
+    ):
+        try:
+            by_module.setdefault(
+                id(place.module), _notes(place, readings[place], chooser)
+            )
+        except LeftAlone as reason:
+            if NOTES in vars(place.module):  # An earlier patch stands.
+                by_module.setdefault(id(place.module), vars(place.module)[NOTES])
+            else:
+                readings[place] = reason
+    return {p: by_module[id(p.module)] for p in readings if id(p.module) in by_module}
+
+
 def _notes(place: Place, reading: Reading | LeftAlone, chooser: Chooser) -> Notes:
     if isinstance(reading, LeftAlone):
         raise reading
     check_calls(place)
-    return notes_for(place.module, reading, chooser.bind(reading))
-
-
-def _why_nothing(report: PatchReport) -> str:
-    reasons = (
-        f"{path}: {why}" for path, why in (report.skipped | report.unfused).items()
-    )
-    return f"nothing was replaced: {next(reasons, 'the model holds no RoPE module')}"
+    notes = notes_for(place.module, reading, chooser.bind(reading))
+    swapped_class(place.module, notes)  # Its class may refuse.
+    return notes

@@ -92,14 +92,13 @@ def _patch_once(model: Any, quiet: bool) -> None:
 def summarise(report: "PatchReport") -> str:
     """What a patch did, on one line."""
     from ropegen.patching.cache import best_backend
+    from ropegen.patching.patch import first_reason
 
     fused, blocks = len(report.fused), len(report.fused) + len(report.unfused)
-    reasons = [
-        f"{path}: {why}" for path, why in (report.skipped | report.unfused).items()
-    ]
+    reason = first_reason(report)
     if not (fused or report.swapped):
-        return f"running the stock model: {(reasons or ['it holds no RoPE module'])[0]}"
+        return f"running the stock model: {reason or 'it holds no RoPE module'}"
     done = f"fused {fused} of {blocks} attention blocks"
     if not fused:
         done = f"replaced {len(report.swapped)} RoPE modules, and {done}"
-    return "; ".join([f"{done} ({best_backend()})", *reasons[:1]])
+    return f"{done} ({best_backend()})" + (f"; {reason}" if reason else "")

@@ -165,7 +165,7 @@ class NormReadThroughLocals(Base):
         return q, k, v
 
 
-@fuses(PAIR)
+@fuses(WHOLE)
 class InputChangedInPlace(Base):
     def __call__(self, x, offset=0):
         raw, k = self.project(x)

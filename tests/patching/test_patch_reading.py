@@ -99,10 +99,6 @@ UNREADABLE = {
         module_of(lambda _, x, offset=0: rotate(x, mx.minimum(offset, 5000))),
         "every position",
     ),
-    "one offset for all": (
-        module_of(lambda _, x, offset=0: rotate(x, mx.array(offset).max())),
-        "every position",
-    ),
     "another default": (
         module_of(lambda _, x, offset=1: rotate(x, offset)),
         "position",

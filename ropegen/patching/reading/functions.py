@@ -38,8 +38,8 @@ class FunctionReader:
 
     def read(
         self, block: Module, scope: Scope, site: Site
-    ) -> tuple[int, ShownCall | None]:
-        """The heads' width, and any use of angles. Raises LeftAlone if no variant fits."""
+    ) -> tuple[tuple[int, ...], ShownCall | None]:
+        """The heads' shape or its end, and any call with angles. Raises LeftAlone."""
         name = str(site.callee)
         arguments, keywords = site.call.args[2:], site.call.keywords
         function = scope.method.__globals__[name]
@@ -48,14 +48,14 @@ class FunctionReader:
             raise LeftAlone("it is not called as (x, angles) or (q, k, cos, sin)")
         shape = _shape_given(block, scope.method, name)
         if site.is_twice:
-            use = functools.partial(_use_of_angles, function, shape, self._chooser)
-            return shape[-1], self._verdicts.recall((function, shape), use)
+            use = functools.partial(_call_with_angles, function, shape, self._chooser)
+            return shape, self._verdicts.recall((function, shape), use)
         rest, options = scope.fixed_arguments(block, arguments[2:], keywords)
         self._verdicts.recall(
             (function, shape[-1], repr(rest), repr(options)),
             lambda: self._link_makers(function, rest, options, shape[-1]),
         )
-        return shape[-1], None
+        return shape, None
 
     def _link_makers(
         self,
@@ -68,7 +68,7 @@ class FunctionReader:
         verdicts, reasons = Verdicts(), []
         for maker, key in self._makers.items():
             read = functools.partial(
-                _use_of_tables, function, rest, options, width, maker, self._chooser
+                _call_with_tables, function, rest, options, width, maker, self._chooser
             )
             try:
                 use = verdicts.recall(key, read)
@@ -103,7 +103,7 @@ def _shape_given(block: Module, method: FunctionType, name: str) -> tuple[int, .
     raise LeftAlone("nothing shows how wide its heads are")
 
 
-def _use_of_tables(
+def _call_with_tables(
     function: FunctionType,
     rest: tuple[Any, ...],
     options: dict[str, Any],
@@ -124,7 +124,7 @@ def _use_of_tables(
     return ShownCall(function, rest, options, reading.ranks, chooser.bind(reading))
 
 
-def _use_of_angles(
+def _call_with_angles(
     function: FunctionType, shape: tuple[int, ...], chooser: Chooser
 ) -> ShownCall:
     """`function(x, angles)`, for x of `(..., seq, heads, head_dim)`."""

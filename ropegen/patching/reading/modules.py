@@ -25,11 +25,13 @@ from ropegen.patching.finding import (
 )
 from ropegen.patching.reading.measuring import Hints, measure
 from ropegen.patching.reading.record import Record, Rotator, as_q_and_k
-from ropegen.patching.reading.shapes import width_given
+from ropegen.patching.reading.shapes import heads_given
 from ropegen.patching.reading.tracing import FLOAT_TYPES
 from ropegen.patching.runtime.classes import stock_copy
 from ropegen.patching.verdicts import LeftAlone, Verdicts
 from ropegen.verify.case import to_numpy
+
+_ROW_OFFSETS = np.array([6, 41])
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +43,27 @@ class Reading:
     record: Record
     # Whether it answers half-precision inputs in float32.
     widens: bool
-    # Whether the model was seen to pass heads of `spec.head_dim` columns.
-    is_width_seen: bool = True
+    # The rank of the heads that a trial saw the model pass. Without one, even
+    # `spec.head_dim` is only what the model's attributes state.
+    rank_seen: int | None = None
+
+    @functools.cached_property
+    def takes_any_rank(self) -> bool:
+        """Whether it reads inputs of other ranks than four as a variant does."""
+        if self.rotator.placing == "positions":  # Each such call checks its ranks.
+            return True
+        shapes = [(2,), (2, 2), (2, 3), (1, 2, 2, 3), (2, 2, 2, 2)]
+        trials: list[Any] = [((*s, self.spec.head_dim), 0) for s in shapes]
+        if self.rotator.placing == "offset" and self.takes_row_offsets:
+            trials += [(s, _ROW_OFFSETS) for s, _ in trials[1:] if s[0] == 2]
+        return self.record.holds_for(trials)
+
+    @functools.cached_property
+    def takes_row_offsets(self) -> bool:
+        """Whether an array gives each row an offset, even with as many rows as tokens."""
+        return self.rotator.placing != "offset" or self.record.holds_for(
+            ((2, 2, seq, self.spec.head_dim), _ROW_OFFSETS) for seq in (1, 2, 3)
+        )
 
     @functools.cached_property
     def takes_any_width(self) -> bool:
@@ -76,24 +97,25 @@ def read_modules(
     readings: dict[Place, Reading | LeftAlone] = {}
     verdicts = Verdicts()
     for place in filter(is_rope, places(model)):
-        seen = width_given(place)
-        tried = (seen,) if seen else tuple(dict.fromkeys(_stated_widths(place, widths)))
-        read = functools.partial(_read_module, place, tried, bool(seen))
+        seen = heads_given(place)
+        tried = seen[-1:] or tuple(dict.fromkeys(_stated_widths(place, widths)))
+        read = functools.partial(_read_module, place, tried, len(seen) or None)
         try:
-            readings[place] = verdicts.recall(
-                (fingerprint(place.module), seen, tried), read
-            )
+            key = fingerprint(place.module), len(seen), tried
+            readings[place] = verdicts.recall(key, read)
         except LeftAlone as reason:
             readings[place] = reason
     return readings
 
 
-def _read_module(place: Place, widths: Sequence[int], is_width_seen: bool) -> Reading:
+def _read_module(place: Place, widths: Sequence[int], rank_seen: int | None) -> Reading:
     trials = itertools.product(_rotators(place.module), widths)
     reading = read_first(trials, hints_for(place))
     if vars(place.module).get("fused_apply"):
         _check_own_kernel(place.module, reading)
-    return replace(reading, is_width_seen=is_width_seen)
+    if rank_seen not in (None, 4) and not reading.takes_any_rank:
+        raise LeftAlone(f"no variant reads inputs of {rank_seen} axes as it does")
+    return replace(reading, rank_seen=rank_seen)
 
 
 def hints_for(place: Place) -> Hints:
@@ -199,6 +221,8 @@ def _read(rotator: Rotator, width: int, hints: Hints) -> Reading:
         ):
             raise LeftAlone("it rotates differently in training")
         spec = measure(rotator, width, hints)
+        if rotator.has_state(width):
+            raise LeftAlone("one call changes what the next one does")
     except LeftAlone:
         raise
     except Exception as error:

@@ -12,9 +12,9 @@ from mlx.utils import tree_flatten
 
 from ropegen.patching.finding import attributes, fingerprint, has_layers
 from ropegen.patching.reading.tracing import FLOAT_TYPES, run, trace
-from ropegen.patching.runtime.calls import NormNotes
+from ropegen.patching.runtime.calls import NormForm, NormNotes
 from ropegen.patching.runtime.classes import stock_copy
-from ropegen.patching.verdicts import Verdicts
+from ropegen.patching.verdicts import LeftAlone, Verdicts
 from ropegen.verify.oracle import rms_norm
 
 
@@ -35,17 +35,17 @@ def read_norm(module: Module, width: int, verdicts: Verdicts) -> NormNotes | Non
     }
     numbers = [float(v) for v in settings.values() if isinstance(v, int | float)]
 
-    def find_form() -> tuple[float, float] | None:
+    def find_form() -> NormForm | None:
         with contextlib.suppress(Exception):  # Someone else's code.
-            # Training comes second, as a dropout would draw on the global random state.
             form = _form(module, name, width, numbers, is_training=False)
             if form and form == _form(module, name, width, numbers, is_training=True):
                 return form
         return None
 
     if form := verdicts.recall((fingerprint(module, *weights), name, width), find_form):
-        read = operator.attrgetter("__class__", "__class__.__call__", *settings)
-        return NormNotes(read, read(module), width, name, *form)
+        read = operator.attrgetter("__class__", *settings)
+        cls = type(module)
+        return NormNotes(cls, cls.__call__, read, read(module), width, name, form)
     return None
 
 
@@ -55,14 +55,19 @@ def _form(
     width: int,
     numbers: list[float],
     is_training: bool,
-) -> tuple[float, float] | None:
+) -> NormForm | None:
     """Its eps, and what it adds to its weight. Its own `numbers` suggest both."""
 
     def call(x: mx.array, weight: mx.array) -> list[mx.array]:
         twin = stock_copy(module).train(is_training)
         if weight_name:
             twin[weight_name] = weight
-        return [twin(x)]
+        # Twice, as it may keep a private cache. It may not count or record its calls.
+        before, outputs = attributes(twin), [twin(x), twin(x)]
+        for key, value in attributes(twin).items():
+            if not key.startswith("_") and before.get(key) is not value:
+                raise LeftAlone("a call changes it")
+        return outputs
 
     draw = np.random.default_rng(0).standard_normal
     trials = []
@@ -70,12 +75,12 @@ def _form(
         for dtype in FLOAT_TYPES:
             graph = trace(call, mx.zeros(shape, dtype), mx.zeros(width, dtype))
             graph.check_smooth()
-            if graph.output_types != [dtype]:
+            if graph.output_types != [dtype, dtype]:
                 return None
         # From rows that eps rules to rows that dwarf it.
         sizes = np.logspace(-8, 3, np.prod(shape[:-1])).reshape(*shape[:-1], 1)
         x, weight = (a.astype(np.float32) for a in (draw(shape) * sizes, draw(width)))
-        trials.append((x, weight, run(call, mx.array(x), mx.array(weight))[0]))
+        trials += [(x, weight, y) for y in run(call, mx.array(x), mx.array(weight))]
 
     def fits(eps: float, offset: float) -> bool:
         for x, weight, output in trials:

@@ -2,9 +2,10 @@
 
 import bisect
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -52,6 +53,17 @@ class Rotator:
         function, arrays = self._bound(where)
         return run(function, mx.array(x.astype(np.float32)), *arrays)
 
+    def has_state(self, width: int) -> bool:
+        """Whether one call changes the answer of the next."""
+
+        def twice(module: Module, x: mx.array, where: Any) -> Sequence[mx.array]:
+            self.call(module, x, where)
+            return self.call(module, x, where)
+
+        x, where = np.ones((1, 2, 3, width)), self.from_start(3)
+        first, second = (r.outputs(x, where) for r in (self, replace(self, call=twice)))
+        return not np.array_equal(first, second)
+
     def _bound(self, where: Any) -> tuple[Callable[..., Any], list[mx.array]]:
         # A copy, as a call may change a module's cache.
         module = stock_copy(self.module)
@@ -84,6 +96,10 @@ class _Sample:
     positions: Ints
     outputs: list[Floats]
 
+    @property
+    def keeps_shape(self) -> bool:
+        return all(output.shape == self.x.shape for output in self.outputs)
+
 
 class Record:
     """A rotator's answers to inputs that reveal a rotation, wherever it runs."""
@@ -93,7 +109,7 @@ class Record:
         self._rotator, self._spec = rotator, spec
         self._samples: list[_Sample] = []
         for shape, where in self._trials():
-            self._try(shape, where)
+            self._keep(shape, where)
         self._try_lengths()
 
     def mismatch(self, spec: Spec) -> float:
@@ -103,6 +119,12 @@ class Record:
             return math.inf
         oracle = Oracle(spec)
         return max((_difference(oracle, s) for s in self._samples), default=0.0)
+
+    def holds_for(self, trials: Iterable[tuple[tuple[int, ...], Any]]) -> bool:
+        """Whether the spec fits these shapes and offsets too, as far as they run."""
+        oracle = Oracle(self._spec)
+        samples = filter(None, itertools.starmap(self._sample, trials))
+        return all(s.keeps_shape and _difference(oracle, s) < 1 for s in samples)
 
     def _trials(self) -> Iterator[tuple[tuple[int, ...], Any]]:
         rotator, width = self._rotator, self._spec.head_dim
@@ -115,16 +137,18 @@ class Record:
             yield (2, 2, 3, width), rotator.ranked(scattered[:, :1])
             yield (2, 2, 1, width), rotator.ranked(9 + scattered[..., :1])
             return
-        for shape in [(1, 2, 3, width), (2, 3, width), (1, 2, 2, 3, width)]:
-            yield shape, 0
+        yield (1, 2, 3, width), 0
         if rotator.placing == "offset":
             yield from (((1, 2, 3, width), start) for start in starts)
             yield from (
                 ((2, 2, 1, width), at) for at in (9, np.array(9), np.array([9]))
             )
-            yield from (((2, 2, seq, width), np.array([6, 41])) for seq in (1, 3))
 
-    def _try(self, shape: tuple[int, ...], where: Any) -> None:
+    def _keep(self, shape: tuple[int, ...], where: Any) -> None:
+        if (sample := self._sample(shape, where)) and sample.keeps_shape:
+            self._samples.append(sample)
+
+    def _sample(self, shape: tuple[int, ...], where: Any) -> _Sample | None:
         positions = np.asarray(where)
         if self._rotator.placing != "positions":
             positions = positions.reshape(-1, 1) + np.arange(shape[-2])
@@ -134,13 +158,12 @@ class Record:
         with contextlib.suppress(Exception):
             graph = self._rotator.graph(shape, where)
             if not graph.reaches(positions.min(), positions.max()):
-                return
+                return None
         try:
             outputs = self._rotator.outputs(x, where)
         except Exception:  # noqa: BLE001 - where stock does not run, nothing is owed.
-            return
-        if all(output.shape == x.shape for output in outputs):
-            self._samples.append(_Sample(x, positions, outputs))
+            return None
+        return _Sample(x, positions, outputs)
 
     def _try_lengths(self) -> None:
         """Evaluate each length at which the recorded operations change."""
@@ -165,7 +188,7 @@ class Record:
             if found not in known:
                 if length > MAX_EVALUATED_LENGTH:
                     raise LeftAlone("what it computes changes with the length")
-                self._try((1, 2, length, width), rotator.from_start(length))
+                self._keep((1, 2, length, width), rotator.from_start(length))
                 known.add(found)
             if length < rung:
                 return
@@ -178,7 +201,8 @@ def _revealing_input(spec: Spec, shape: tuple[int, ...]) -> Floats:
     is_set = np.stack([side == 0, side == 1]) | (columns >= spec.rotary_dim)
     # Each column has its own value, so that one taken for another shows.
     heads = (is_set * (1 + columns / spec.head_dim)).astype(np.float32)
-    return np.broadcast_to(heads[:, None], shape).astype(np.float64)
+    rows = heads[:, None] if len(shape) > 2 else heads
+    return np.broadcast_to(rows, shape).astype(np.float64)
 
 
 def _difference(oracle: Oracle, sample: _Sample) -> float:
@@ -186,6 +210,7 @@ def _difference(oracle: Oracle, sample: _Sample) -> float:
     axes = oracle.pair_axes * (len(positions) > 1)
     angles = np.moveaxis(positions[axes], 0, -1) * oracle.inv_freq
     angles = np.expand_dims(angles, tuple(range(1, x.ndim - 2)))
+    angles = angles if x.ndim > 2 else angles[0]
     expected = oracle.rotate(x, angles, oracle.attention_factor)
     drift = ANGLE_NOISE * oracle.attention_factor * np.abs(angles)
     noise = oracle.per_column(x, drift) + VALUE_NOISE * np.abs(expected) + 1e-30

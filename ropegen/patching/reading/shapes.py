@@ -39,7 +39,7 @@ def shape_seen(block: Module, method: Callable[..., Any]) -> tuple[int, ...] | N
         method(block, x, **{name: filler(x) for name in required})
         raise LookupError("the spy was not called")
 
-    block.eval()  # Dropout would draw on the global random state.
+    block.eval()
     fillers = (lambda x: None, lambda x: 0, lambda x: x, lambda x: (x, x))
     for width, tokens, filler in itertools.product(
         _input_widths(block), [(1, 1), (1,)], fillers
@@ -73,16 +73,17 @@ class _Spy:
     __call__ = apply_rotary = staticmethod(spy)
 
 
-def width_given(place: Place) -> int | None:
-    """The width of the heads that a RoPE module's holder hands it, if a trial shows it."""
+def heads_given(place: Place) -> tuple[int, ...]:
+    """The shape that a RoPE module's holder hands it; empty if no trial shows it."""
     if place.holders[0].get(place.name) is not place.module:
-        return None
+        return ()
     for _, name, method in methods(type(place.holders[0])):
         if name == "__call__" or place.name in inspect.unwrap(method).__code__.co_names:
             with contextlib.suppress(Exception):
                 block = stock_copy(place.holders[0])
                 setattr(block, place.name, _Spy(place.module))
+                shape = shape_seen(block, method)
                 # With no axis for heads, it may be the made-up input itself.
-                if (shape := shape_seen(block, method)) and len(shape) > 3:
-                    return shape[-1]
-    return None
+                if shape and (len(shape) > 3 or shape[-1] not in _input_widths(block)):
+                    return shape
+    return ()

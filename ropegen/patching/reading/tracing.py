@@ -1,9 +1,10 @@
 """Calls someone else's code to see what it does, with no compiler and no side effect."""
 
+import contextlib
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -73,6 +74,17 @@ class Graph:
         return repr(steps), *(to_numpy(value).tobytes() for value in self.constants)
 
 
+@contextlib.contextmanager
+def _aside() -> Iterator[None]:
+    """On the CPU, and with the thread's random state put back afterwards."""
+    high, low = cast(Any, mx.random).state[0].tolist()
+    try:
+        with mx.stream(mx.cpu):
+            yield
+    finally:
+        mx.random.seed(high << 32 | low)
+
+
 def trace(function: Callable[..., Any], *inputs: mx.array) -> Graph:
     """Nothing that depends on the inputs is evaluated, so they may be of any size."""
     records: list[dict[str, Any]] = []
@@ -82,7 +94,7 @@ def trace(function: Callable[..., Any], *inputs: mx.array) -> Graph:
         mx.export_to_dot(drawing, outputs := function(*traced))
         return outputs
 
-    with mx.stream(mx.cpu):
+    with _aside():
         mx.export_function(records.append, drawn, *inputs)
     parts = {record["type"]: record for record in records}
     return Graph(
@@ -100,11 +112,15 @@ def run(function: Callable[..., Any], *inputs: mx.array) -> list[Any]:
     `mx.compile` would start a C++ compiler there, but it stands aside for a transform.
     """
     outputs: list[mx.array] = []
+    afterwards: list[mx.array] = []
 
     def keep(*traced: mx.array) -> mx.array:
         outputs.extend(function(*traced))
+        afterwards.extend(traced)
         return mx.array(0.0)
 
-    with mx.stream(mx.cpu):
+    with _aside():
         mx.vjp(keep, list(inputs), [mx.array(0.0)])
+        if not all(map(mx.array_equal, inputs, afterwards)):
+            raise LeftAlone("it writes into its input")
         return [to_numpy(output) for output in outputs]

@@ -55,6 +55,15 @@ def possible_sites(
     return scope, gather_sites(scope, may_rotate)
 
 
+def is_called(stock: type, name: str) -> bool:
+    """Whether calling the block may lead to this method."""
+    return name == "__call__" or any(
+        name in inspect.unwrap(method).__code__.co_names
+        for _, other, method in methods(stock)
+        if other != name
+    )
+
+
 def is_attention(block: Module, ropes: Mapping[str, Place]) -> bool:
     if any("offset" in parameter_names(rope.module) for rope in ropes.values()):
         return True

@@ -31,6 +31,10 @@ class Move:
     statement: ast.Assign
     body: list[ast.stmt]
     conditions: Conditions
+    # Equal for two norms that one call can apply.
+    kind: Any
+    # Whether its input or weight might be written to while it waits.
+    is_exposed: bool = False
     # The sites that take it, each with 0 for q or 1 for k.
     takers: list[tuple[Site, int]] = field(default_factory=list)
     # The branches that reach no site, each with the variable to normalise there.
@@ -41,11 +45,11 @@ def find_moves(scope: Scope, sites: list[Site], norms: Mapping[str, Any]) -> lis
     """`norms` names the block's RMSNorms; those with equal values can share a call."""
     if names(scope.tree) & _INTROSPECTION:
         return []
-    flow = _Flow(scope, sites)
+    flow = _Flow(scope, sites, norms)
     conditions = {id(body): tests for body, tests in bodies(scope.tree.body)}
     moves = []
-    for statement, body, rest in _straight_line(scope.tree.body, []):
-        move = flow.norm_in(statement, body, conditions[id(body)], norms)
+    for statement, body, rest in flow.outside_loops(scope.tree.body, []):
+        move = flow.norm_in(statement, body, conditions[id(body)])
         if move and flow.carry(move, move.name, rest):
             moves.append(move)
 
@@ -53,37 +57,52 @@ def find_moves(scope: Scope, sites: list[Site], norms: Mapping[str, Any]) -> lis
         ours, theirs = (
             [m for m in moves if (site, s) in m.takers] for s in (side, 1 - side)
         )
-        kinds = [norms.get(m.module or "") for m in (*ours, *theirs)]
-        return len(ours) == len(theirs) == 1 and kinds[0] == kinds[1]
+        return len(ours) == len(theirs) == 1 and ours[0].kind == theirs[0].kind
 
     while lone := [m for m in moves if not all(has_partner(m, *t) for t in m.takers)]:
         moves.remove(lone[0])
     return moves
 
 
-def _straight_line(
-    body: list[ast.stmt], after: list[ast.stmt]
-) -> Iterator[tuple[ast.stmt, list[ast.stmt], list[ast.stmt]]]:
-    """Each statement outside any loop, with its body and with what runs after it."""
-    for index, statement in enumerate(body):
-        rest = body[index + 1 :] + after
-        yield statement, body, rest
-        if isinstance(statement, ast.If):
-            yield from _straight_line(statement.body, rest)
-            yield from _straight_line(statement.orelse, rest)
-
-
 class _Flow:
-    def __init__(self, scope: Scope, sites: list[Site]) -> None:
-        self._scope = scope
+    def __init__(
+        self, scope: Scope, sites: list[Site], norms: Mapping[str, Any]
+    ) -> None:
+        self._scope, self._norms = scope, norms
         self._sites: dict[ast.stmt, Site] = {site.statement: site for site in sites}
 
+    def outside_loops(
+        self, body: list[ast.stmt], after: list[ast.stmt]
+    ) -> Iterator[tuple[ast.stmt, list[ast.stmt], list[ast.stmt]]]:
+        """Each statement that runs once, with its body and with what runs after it."""
+        steps = list(self._in_order(body))
+        for index, (statement, owner) in enumerate(steps):
+            rest = [later for later, _ in steps[index + 1 :]] + after
+            yield statement, owner, rest
+            if isinstance(statement, ast.If):
+                yield from self.outside_loops(statement.body, rest)
+                yield from self.outside_loops(statement.orelse, rest)
+
+    def _in_order(
+        self, body: list[ast.stmt]
+    ) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
+        """Each statement and its body, seen through blocks that catch no exception."""
+        for statement in body:
+            match statement:
+                case ast.With([ast.withitem(ast.Call(manager), None)], inner) if (
+                    self._scope.global_value(manager) is mx.stream
+                ):
+                    yield from self._in_order(inner)
+                case ast.Try(inner, [], [], last) if names(*inner) & names(*last) <= {
+                    self._scope.self_name
+                }:
+                    yield from self._in_order(inner)
+                    yield from self._in_order(last)
+                case _:
+                    yield statement, body
+
     def norm_in(
-        self,
-        statement: ast.stmt,
-        body: list[ast.stmt],
-        conditions: Conditions,
-        norms: Mapping[str, Any],
+        self, statement: ast.stmt, body: list[ast.stmt], conditions: Conditions
     ) -> Move | None:
         match statement:
             case ast.Assign([ast.Name(name)], value):
@@ -91,14 +110,16 @@ class _Flow:
                 if not isinstance(call, ast.Call) or not call.args:
                     return None
                 module = self._scope.attribute(call.func)
-                keywords = {keyword.arg for keyword in call.keywords}
-                if module in norms:
+                keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+                if module and module in self._norms:
                     is_norm = len(call.args) == 1 and not keywords
+                    kind = self._norms[module]
                 else:
                     is_norm = self._scope.global_value(call.func) is mx.fast.rms_norm
-                    is_norm &= keywords <= {"weight", "eps"}
+                    is_norm &= keywords.keys() <= {"weight", "eps"}
+                    kind = ast.dump(keywords.get("eps", call.args[-1]))
                 if is_norm and not any(isinstance(a, ast.Starred) for a in call.args):
-                    return Move(module, name, call, statement, body, conditions)
+                    return Move(module, name, call, statement, body, conditions, kind)
         return None
 
     def carry(
@@ -110,18 +131,20 @@ class _Flow:
             if name not in self._scope.private:
                 return False
             if not _uses(statement, name):
-                if _writes_in_place(statement):
-                    return False
+                move.is_exposed |= self._may_write(move, statement)
             elif site := self._sites.get(statement):
                 if name not in site.arrays or name in names(*site.others):
                     return False
+                move.is_exposed |= self._may_write(move, *site.others)
                 move.takers.append((site, site.arrays.index(name)))
                 return True
             elif isinstance(statement, ast.If) and not _uses(statement.test, name):
-                branches = [statement.body, statement.orelse]
-                others = [
-                    b for b in branches if not self.carry(move, name, b + after, len(b))
-                ]
+                move.is_exposed |= self._may_write(move, statement.test)
+                others = []
+                for branch in (statement.body, statement.orelse):
+                    steps = [step for step, _ in self._in_order(branch)]
+                    if not self.carry(move, name, steps + after, len(steps)):
+                        others.append(branch)
                 if len(others) == 1:
                     move.leftovers.append((others[0], name))
                 return len(others) < 2
@@ -132,6 +155,26 @@ class _Flow:
             else:
                 return False
         return False
+
+    def _may_write(self, move: Move, *nodes: ast.AST) -> bool:
+        """Whether they might change the norm's input or weight, under another name."""
+        # A layer can reach only an input that some variable still holds.
+        is_input_held = move.statement.value is move.call and not (
+            self._scope.array_step(move.call.args[0])
+        )
+
+        def writes(node: ast.AST) -> bool:
+            match node:
+                case ast.AugAssign() | ast.Subscript(ctx=ast.Store()):
+                    return True
+                case ast.Call(function) if layer := self._scope.attribute(function):
+                    return is_input_held and layer not in self._norms
+                case ast.Call(function):
+                    is_norm = self._scope.global_value(function) is mx.fast.rms_norm
+                    return not (is_norm or self._scope.array_step(node))
+            return False
+
+        return any(writes(part) for node in nodes for part in ast.walk(node))
 
     def _transposed_into(self, statement: ast.stmt, name: str) -> str | None:
         if assigned := assigned_name(statement):
@@ -165,12 +208,3 @@ def _uses(node: ast.AST, name: str) -> bool:
         case ast.Name(found):
             return found == name
     return any(_uses(child, name) for child in ast.iter_child_nodes(node))
-
-
-def _writes_in_place(statement: ast.stmt) -> bool:
-    """It might change the norm's input or weight, under another name."""
-    return any(
-        isinstance(node, ast.AugAssign)
-        or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
-        for node in ast.walk(statement)
-    )

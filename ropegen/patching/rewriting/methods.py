@@ -17,7 +17,7 @@ from ropegen.patching.rewriting.sites import Callee, Site, gather_sites
 from ropegen.patching.rewriting.source import build_method, method_tree
 from ropegen.patching.rewriting.syntax import Scope, assign, load, replace
 from ropegen.patching.runtime import calls, tables
-from ropegen.patching.runtime.classes import Override, stand_in
+from ropegen.patching.runtime.classes import Override, stand_in, subclass
 from ropegen.patching.verdicts import LeftAlone
 
 
@@ -53,7 +53,7 @@ def _fused_class(stock: type, plan: Plan, _methods: object) -> type[Module]:
     for cls, name, rewritten in rewrites(stock, plan):
         members.setdefault(cls, {})[name] = Override(rewritten.method, cls, name)
     own = members.pop(stock)
-    layers = [type(cls)(cls.__name__, (cls,), names) for cls, names in members.items()]
+    layers = [subclass((cls,), names) for cls, names in members.items()]
     return stand_in((stock, *layers), own, fused_class, stock, plan)
 
 
@@ -105,6 +105,10 @@ class _Writer:
         else:
             call.func = self._helper(calls.defer_rms_norm)
         steps = [assign(f"{move.name}, {norm}", call, statement)]
+        if move.is_exposed:
+            held: list[ast.expr] = [load(move.name), load(norm)]
+            copies = ast.Call(self._helper(calls.snapshot), held, [])
+            steps.append(assign(f"{move.name}, {norm}", copies, statement))
         if statement.value is not call:
             transposed = replace(statement.value, call, load(move.name))
             steps.append(assign(move.name, transposed, statement))

@@ -13,10 +13,11 @@ from ropegen.patching.reading.modules import Reading
 from ropegen.patching.reading.norms import read_norm
 from ropegen.patching.rewriting.candidates import (
     is_attention,
+    is_called,
     possible_sites,
     rotating_methods,
 )
-from ropegen.patching.rewriting.dataflow import find_moves
+from ropegen.patching.rewriting.dataflow import Move, find_moves
 from ropegen.patching.rewriting.methods import Plan, fused_class, rewrites
 from ropegen.patching.rewriting.sites import Site
 from ropegen.patching.rewriting.swapping import Notes
@@ -36,7 +37,8 @@ class _Fusable(NamedTuple):
     method: tuple[str, str]
     scope: Scope
     site: Site
-    width: int
+    # The heads' shape as a trial showed it, or else only the width that is served.
+    shape: tuple[int, ...]
     use: ShownCall | None
 
 
@@ -61,16 +63,19 @@ class Planner:
     ) -> None:
         """`notes` holds the modules to swap. Those that make tables are added to it."""
         self._readings, self._notes = readings, notes
-        self._ropes = {id(place.module): place for place in readings}
+        self._ropes = {(id(p.holders[0]), id(p.module)): p for p in readings}
+        # A model may keep a RoPE module only to hand it to its blocks.
+        self._handed_down = {
+            (id(h), id(p.module)) for p in readings for h in p.holders[1:]
+        }
         self._functions = FunctionReader(readings, notes, chooser)
         self._verdicts = Verdicts()
 
     def plan(self, block: Module) -> Fusion | None:
         """None for a module that rotates nothing. Raises LeftAlone."""
         stock = stock_class(type(block))
-        ropes = {
-            n: self._ropes[id(v)] for n, v in block.items() if id(v) in self._ropes
-        }
+        keys = {name: (id(block), id(value)) for name, value in block.items()}
+        ropes = {n: self._ropes[key] for n, key in keys.items() if key in self._ropes}
         served, reasons, is_idle = [], [], False
         for cls, name, method in rotating_methods(stock, ropes):
             try:
@@ -82,7 +87,7 @@ class Planner:
             is_idle |= bool(sites) and not live
             for site in live:
                 try:
-                    width, use = (
+                    shape, use = (
                         self._read_call(block, scope, site, ropes[site.callee.module])
                         if site.callee.module
                         else self._functions.read(block, scope, site)
@@ -91,10 +96,11 @@ class Planner:
                     reasons.append(f"{site.callee}: {reason}")
                 else:
                     key = cls.__qualname__, name
-                    served.append(_Fusable(key, scope, site, width, use))
+                    served.append(_Fusable(key, scope, site, shape, use))
         if served:
             return self._fusion(block, served)
-        if is_idle or not is_attention(block, ropes):
+        own = {n: rope for n, rope in ropes.items() if keys[n] not in self._handed_down}
+        if is_idle or not is_attention(block, own):
             return None
         skipped = {
             name: rope for name, rope in ropes.items() if rope not in self._notes
@@ -108,8 +114,8 @@ class Planner:
 
     def _read_call(
         self, block: Module, scope: Scope, site: Site, rope: Place
-    ) -> tuple[int, None]:
-        """The heads' width. Raises LeftAlone unless a variant can take the call."""
+    ) -> tuple[tuple[int, ...], None]:
+        """The heads' shape. Raises LeftAlone unless a variant can take the call."""
         notes, reading = self._notes.get(rope), self._readings[rope]
         if notes is None or isinstance(reading, LeftAlone):
             raise LeftAlone(self._why_skipped(rope))
@@ -129,16 +135,16 @@ class Planner:
             is_served &= isinstance(notes, OffsetNotes if site.is_twice else PairNotes)
         if not is_served:
             raise LeftAlone("it is called with arguments that no variant takes")
-        width = reading.spec.head_dim
-        if (
-            isinstance(notes, OffsetNotes)
-            and reading.is_width_seen
-            and width != notes.head_dim
-        ):
+        width = served_width = reading.spec.head_dim
+        if not isinstance(notes, PositionNotes):
+            served_width = (
+                notes if isinstance(notes, OffsetNotes) else notes.binding
+            ).head_dim
+        if reading.rank_seen and width != served_width:
             raise LeftAlone(
-                f"it gets {width} columns, and the variant is for {notes.head_dim}"
+                f"it gets {width} columns, and the variant is for {served_width}"
             )
-        return width, None
+        return (1,) * ((reading.rank_seen or 1) - 1) + (served_width,), None
 
     def _fusion(self, block: Module, served: list[_Fusable]) -> Fusion:
         stock, norms = stock_class(type(block)), {}
@@ -147,25 +153,42 @@ class Planner:
         for entry in {entry.method: entry for entry in served}.values():
             for move in find_moves(entry.scope, [e.site for e in served], layers):
                 name = move.module
-                if name and (
-                    notes := read_norm(block[name], entry.width, self._verdicts)
+                # A norm waits only with four axes, for which its transposes were read.
+                if (
+                    name
+                    and len(entry.shape) in (1, 4)
+                    and (
+                        notes := read_norm(block[name], entry.shape[-1], self._verdicts)
+                    )
                 ):
                     norms[name] = notes
         plan = Plan(
             frozenset(entry.method for entry in served),
             frozenset((entry.site.callee, entry.site.is_twice) for entry in served),
-            frozenset((name, (n.eps, n.weight_offset)) for name, n in norms.items()),
+            frozenset((name, n.form) for name, n in norms.items()),
         )
         results = [result for *_, result in rewrites(stock, plan)]
         moves = [
             m for r in results for m in r.moves if r.scope.may_hold(m.conditions, block)
         ]
-        parts = [move.module or "mx.fast.rms_norm" for move in moves]
-        parts += sorted(str(callee) for callee, _ in plan.callees)
         return Fusion(
             fused_class(stock, plan),
             [entry.use for entry in served if entry.use],
             [(block[m.module], norms[m.module]) for m in moves if m.module],
-            f"{'norm_rope_qk' if moves else 'rope_qk'}: {', '.join(dict.fromkeys(parts))}",
+            _summary(stock, served, moves),
             [result.diff for result in results],
         )
+
+
+def _summary(stock: type, served: list[_Fusable], moves: list[Move]) -> str:
+    """What becomes one call, with any condition that could not be shown to hold."""
+    has_four_axes = any(len(entry.shape) in (1, 4) for entry in served)
+    norms = [move.module or "mx.fast.rms_norm" for move in moves if has_four_axes]
+    parts = dict.fromkeys([*norms, *sorted(str(e.site.callee) for e in served)])
+    summary = f"{'norm_rope_qk' if norms else 'rope_qk'}: {', '.join(parts)}"
+    if all(len(entry.shape) == 1 for entry in served):
+        summary += f" (only for heads of {served[0].shape[0]} columns)"
+    names = sorted({entry.method[1] for entry in served})
+    if not any(is_called(stock, name) for name in names):
+        summary += f" (only in {', '.join(names)})"
+    return summary

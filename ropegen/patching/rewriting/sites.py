@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ropegen.patching.rewriting.syntax import (
     Conditions,
@@ -65,29 +65,68 @@ def gather_sites(scope: Scope, rotates: Callable[[Callee, bool], bool]) -> list[
     """Gives each site a statement. `rotates` is asked about a callee and `is_twice`."""
     finder = _Finder(scope, rotates)
     for body, conditions in bodies(scope.tree.body):
-        body[:] = [
-            part for statement in body for part in _split_tuple(statement, scope)
-        ]
-        body[:] = finder.merged(list(body), conditions)
+        steps = [step for statement in body for step in finder.unnested(statement)]
+        body[:] = finder.merged(steps, conditions)
     return finder.sites
 
 
-def _split_tuple(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
-    """`a, b = f(a), g(b)` as two statements, where neither can tell."""
+def _split(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
+    """`a, b = f(a), g(b)` or `a: T = f(a)` as plain assignments, where none can tell."""
     match statement:
-        case ast.Assign(
-            [ast.Tuple([ast.Name(a), ast.Name(b)])],
-            ast.Tuple([ast.Call() as x, ast.Call() as y]),
-        ):
-            if a in scope.private and a not in names(y):
-                return [assign(a, x, statement), assign(b, y, statement)]
+        case ast.AnnAssign(ast.Name(name), _, ast.Call() as value):
+            return [assign(name, value, statement)]
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+            ids = [t.id for t in targets if isinstance(t, ast.Name)]
+            if (
+                len(ids) == len(targets) == len(values)
+                and sum(isinstance(value, ast.Call) for value in values) > 1
+                and not any(isinstance(value, ast.Starred) for value in values)
+                and all(
+                    name in scope.private and name not in names(*values[index + 1 :])
+                    for index, name in enumerate(ids[:-1])
+                )
+            ):
+                pairs = zip(ids, values, strict=True)
+                return [assign(name, value, statement) for name, value in pairs]
     return [statement]
+
+
+def _first_evaluated(node: ast.expr | None) -> Iterator[list[ast.expr]]:
+    """The operands of an expression, from the first that runs code; then that one's."""
+    while node:
+        match node:
+            case ast.Tuple(parts) | ast.List(parts):
+                pass
+            case ast.Call(function, parts) if is_plain(function):
+                pass
+            case ast.Call(ast.Attribute(owner)):
+                parts = [owner]
+            case _:
+                return
+        rest = list(
+            itertools.dropwhile(lambda p: isinstance(p, ast.Name | ast.Constant), parts)
+        )
+        yield rest
+        node = rest[0] if rest else None
 
 
 class _Finder:
     def __init__(self, scope: Scope, rotates: Callable[[Callee, bool], bool]) -> None:
         self._scope, self._rotates = scope, rotates
         self.sites: list[Site] = []
+
+    def unnested(self, statement: ast.stmt) -> list[ast.stmt]:
+        """With a statement each for two rotations, as in `f(rope(q), rope(k), v)`."""
+        steps = _split(statement, self._scope)
+        if steps == [statement] and isinstance(statement, ast.Assign | ast.Return):
+            for operands in _first_evaluated(statement.value):
+                if len(operands) > 1 and all(map(self._rotation_in, operands[:2])):
+                    for side, value in zip("qk", operands, strict=False):
+                        name = self._scope.fresh(f"rotated_{side}")
+                        steps.insert(-1, assign(name, value, statement))
+                        replace(cast(ast.expr, statement.value), value, load(name))
+                    break
+        return steps
 
     def merged(
         self, body: list[ast.stmt], conditions: Conditions
@@ -144,6 +183,7 @@ class _Finder:
             and {a, b} <= self._scope.private
             and _same(shared, [*k_call.args[1:], *k_call.keywords])
             and is_plain(*shared, k_source)
+            and not self._scope.reads_property(*shared)
             and a not in names(k, *shared)
             and b not in names(after_q)
             and not (self._has_layer(list(steps)) and self._has_layer(k_steps))
@@ -161,11 +201,17 @@ class _Finder:
 
     def _rotation(self, statement: ast.stmt) -> tuple[str, ast.expr, ast.Call] | None:
         """The target, value and rotation of `target = steps(rotation(...))`."""
-        if assigned := assigned_name(statement):
-            for node in self._scope.chain(assigned[1]):
-                if isinstance(node, ast.Call) and self._callee(node):
-                    return *assigned, node
+        if (assigned := assigned_name(statement)) and (
+            call := self._rotation_in(assigned[1])
+        ):
+            return *assigned, call
         return None
+
+    def _rotation_in(self, value: ast.expr) -> ast.Call | None:
+        steps = self._scope.chain(value)
+        return next(
+            (n for n in steps if isinstance(n, ast.Call) and self._callee(n)), None
+        )
 
     def _site(
         self,

@@ -64,7 +64,7 @@ def replace(tree: ast.expr, old: ast.expr, new: ast.expr) -> ast.expr:
 def bodies(
     body: list[ast.stmt], conditions: Conditions = ()
 ) -> Iterator[tuple[list[ast.stmt], Conditions]]:
-    """Each list of statements, but for those of inner functions and `try` blocks."""
+    """Each list of statements, but for inner functions and those that `except` guards."""
     yield body, conditions
     for statement in list(body):
         if isinstance(statement, ast.If):
@@ -72,6 +72,9 @@ def bodies(
             yield from bodies(statement.orelse, (*conditions, (statement.test, False)))
         elif isinstance(statement, ast.For | ast.While | ast.With):
             yield from bodies(statement.body, conditions)
+        elif isinstance(statement, ast.Try) and not statement.handlers:
+            yield from bodies(statement.body, conditions)
+            yield from bodies(statement.finalbody, conditions)
 
 
 @dataclass
@@ -111,6 +114,15 @@ class Scope:
                 is_own = not hasattr(self.cls, name) and not name.startswith("__")
                 return name if is_own else None
         return None
+
+    def reads_property(self, *nodes: ast.AST) -> bool:
+        """Whether they run code of the block's, which may answer differently each time."""
+        return any(
+            hasattr(getattr(self.cls, n.attr, None), "__get__")
+            for node in nodes
+            for n in ast.walk(node)
+            if isinstance(n, ast.Attribute) and names(n) == {self.self_name}
+        )
 
     def global_value(self, node: ast.expr) -> Any:
         """The value of a global name, or of an attribute of one; else None."""

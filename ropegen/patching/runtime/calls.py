@@ -3,6 +3,7 @@
 Decoding is often bound by the host, so the usual path makes few calls and look-ups.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,15 +12,17 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 Pair: TypeAlias = tuple[mx.array, mx.array]
-# An RMSNorm that has yet to be applied: its weight, eps and weight offset.
-Deferred: TypeAlias = tuple[mx.array | None, float, float] | None
+# An RMSNorm's eps, and what it adds to its weight.
+NormForm: TypeAlias = tuple[float, float]
+# An RMSNorm that has yet to be applied, with its weight.
+Deferred: TypeAlias = tuple[mx.array | None, NormForm] | None
 
 # How a call turns out not to be ours: a module without notes, other arguments, or
 # arrays that a variant refuses.
 REFUSALS = (AttributeError, TypeError, ValueError)
 
 # `Module.__getattr__` runs only after a failed look-up, which is slow.
-_child: Any = dict.get
+_item: Any = dict.get
 _ABSENT = object()
 
 
@@ -40,14 +43,33 @@ class Binding:
     ) -> Pair:
         if self.widens:
             q, k = q.astype(mx.float32), k.astype(mx.float32)
-        if q_norm and k_norm and q_norm[1:] == k_norm[1:]:
-            q_weight, eps, shift = q_norm
+        if q_norm and k_norm and q_norm[1] == k_norm[1]:
+            q_weight, (eps, shift) = q_norm
             return self.norm_rope_qk(
                 q, k, q_weight, k_norm[0], eps,
                 weight_offset=shift, backend=self.backend, **where,
             )  # fmt: skip
         q, k = finish_norm(q, q_norm), finish_norm(k, k_norm)
         return self.rope_qk(q, k, backend=self.backend, **where)
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """A variant's call that refuses shapes which the stock module reads in its own way."""
+
+    call: Callable[..., Any]
+    offset_index: int
+    takes_any_rank: bool
+    takes_row_offsets: bool
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        offset = (*arguments[self.offset_index :], options.get("offset"))[0]
+        if not self.takes_row_offsets and getattr(offset, "size", 1) > 1:
+            raise ValueError
+        xs = arguments[: min(self.offset_index, 2)]
+        if not self.takes_any_rank and any(x.ndim != 4 for x in xs):
+            raise ValueError
+        return self.call(*arguments, **options)
 
 
 @dataclass(frozen=True)
@@ -87,34 +109,36 @@ class PairNotes:
         return self.binding.rotate(q, k, q_norm, k_norm, **options)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class NormNotes:
-    """A module is this RMSNorm for as long as `read(module) == settings`."""
+    """A module is this RMSNorm while `read(module) == settings` and `cls` keeps `call`."""
 
+    cls: type
+    call: Callable[..., Any]
     read: Callable[[Module], Any]
     settings: Any
     width: int
     weight_name: str | None
-    eps: float
-    weight_offset: float
+    form: NormForm
 
 
 def defer_norm(block: Module, name: str, x: mx.array) -> tuple[mx.array, Deferred]:
     """`block.name(x)`, with the work left for the rotation if it can be."""
-    norm = _child(block, name)
     try:
+        norm = _item(block, name)
         notes = norm._ropegen
+        read, (_, _, _, width) = notes.read, x.shape
         if (
-            notes.read(norm) == notes.settings
-            and x.ndim == 4
-            and x.shape[3] == notes.width
+            width == notes.width
+            and notes.cls.__call__ is notes.call
+            and read(norm) == notes.settings
         ):
             if notes.weight_name is None:
-                return x, (None, notes.eps, 0.0)
-            weight = norm[notes.weight_name]
+                return x, (None, notes.form)
+            weight = _item(norm, notes.weight_name)
             if weight.dtype == x.dtype and weight.ndim == 1:
-                return x, (weight, notes.eps, notes.weight_offset)
-    except (AttributeError, KeyError):
+                return x, (weight, notes.form)
+    except REFUSALS:
         pass
     return getattr(block, name)(x), None
 
@@ -123,14 +147,19 @@ def defer_rms_norm(
     x: mx.array, weight: mx.array | None, eps: float
 ) -> tuple[mx.array, Deferred]:
     if x.ndim == 4 and (weight is None or weight.dtype == x.dtype):
-        return x, (weight, eps, 0.0)
+        return x, (weight, (eps, 0.0))
     return mx.fast.rms_norm(x, weight, eps), None
+
+
+def snapshot(x: mx.array, norm: Deferred) -> tuple[mx.array, Deferred]:
+    """The same values, out of reach of writes in place. No data is copied."""
+    return copy.copy(x), norm and (copy.copy(norm[0]), norm[1])
 
 
 def finish_norm(x: mx.array, norm: Deferred) -> mx.array:
     if norm is None:
         return x
-    weight, eps, shift = norm
+    weight, (eps, shift) = norm
     if weight is not None and shift:
         weight = shift + weight
     return mx.fast.rms_norm(x, weight, eps)
@@ -142,22 +171,19 @@ def rotate_twice(
 ) -> Any:  # fmt: skip
     """`block.name(q, ...), block.name(k, ...)`, with the offset passed in either way."""
     try:
-        notes = _child(block, name)._ropegen
+        notes = _item(block, name)._ropegen
         if notes.stock.__call__ is notes.stock_call:
-            at = bare_offset if offset is _ABSENT else offset
-            at = 0 if at is _ABSENT else at
+            if (at := offset) is _ABSENT:
+                at = 0 if bare_offset is _ABSENT else bare_offset
+            # The usual cases of `notes.rotate`, without the cost of calling it.
             if not notes.widens:
                 if q_norm is k_norm:
                     return notes.rope_qk(q, k, at, backend=notes.backend)
-                if (
-                    q_norm
-                    and k_norm
-                    and q_norm[1] == k_norm[1]
-                    and q_norm[2] == k_norm[2]
-                ):
+                if q_norm and k_norm and q_norm[1] == k_norm[1]:
+                    q_weight, (eps, shift) = q_norm
                     return notes.norm_rope_qk(
-                        q, k, q_norm[0], k_norm[0], q_norm[1], at,
-                        weight_offset=q_norm[2], backend=notes.backend,
+                        q, k, q_weight, k_norm[0], eps, at,
+                        weight_offset=shift, backend=notes.backend,
                     )  # fmt: skip
             return notes.rotate(q, k, q_norm, k_norm, offset=at)
     except REFUSALS:
@@ -175,7 +201,7 @@ def rotate_pair(
 ) -> Any:  # fmt: skip
     """`block.name(q, k, ...)`, or `block.name.method(q, k, ...)`."""
     try:
-        rope = _child(block, name)
+        rope = _item(block, name)
         if getattr(type(rope), method or "__call__").is_swapped:
             return rope._ropegen.both(method, q, k, q_norm, k_norm, *rest, **options)
     except REFUSALS:

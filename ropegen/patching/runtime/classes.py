@@ -5,11 +5,14 @@ import copyreg
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, cast
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 from mlx.utils import tree_flatten
+
+from ropegen.patching.verdicts import LeftAlone
 
 # The instance attribute that holds what `patch` found out about a module.
 NOTES = "_ropegen"
@@ -33,19 +36,27 @@ def stand_in(
         key: getattr(stock, key) for key in ("__module__", "__qualname__", "__doc__")
     }
     own = {"__reduce_ex__": reduce, "_ropegen_stock": stock}
-    return type(stock)(stock.__name__, bases, looks | own | members)  # type: ignore[no-any-return]
+    return subclass(bases, looks | own | members)
+
+
+def subclass(bases: tuple[type, ...], members: dict[str, Any]) -> type[Module]:
+    first: Any = bases[0]
+    try:
+        return type(first)(first.__name__, bases, members)  # type: ignore[no-any-return]
+    except Exception as error:  # From its `__init_subclass__`, or its metaclass.
+        raise LeftAlone(f"{first.__name__} cannot be subclassed: {error}") from error
 
 
 class Override:
     """A method that gives way if the stock class's own is replaced later."""
 
     def __init__(self, ours: Callable[..., Any], stock: type, name: str) -> None:
-        self._bind, self._stock, self._name = ours.__get__, stock, name
+        self._ours, self._stock, self._name = ours, stock, name
         self._theirs = getattr(stock, name)
 
     def __get__(self, module: Module | None, cls: type) -> Any:
         if getattr(self._stock, self._name) is self._theirs:
-            return self._bind(module, cls)
+            return self._ours if module is None else MethodType(self._ours, module)
         return inspect.getattr_static(self._stock, self._name).__get__(module, cls)
 
 
