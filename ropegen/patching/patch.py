@@ -82,7 +82,7 @@ def patch(
     for block, fusion in fusions.items():
         for norm, norm_notes in fusion.norms:
             vars(norm)[NOTES] = norm_notes
-        become(block.module, fusion.cls, tuple(fusion.uses) or None)
+        become(block.module, fusion.cls, tuple(fusion.shown_calls) or None)
     return report
 
 

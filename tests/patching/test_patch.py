@@ -270,6 +270,7 @@ def test_a_warm_patch_needs_no_compiler_and_no_weight(tmp_path, monkeypatch):
 def test_pythia_answers_a_long_cached_request_beside_a_fresh_one():
     """Padded to 2,100 positions, the first request passes the variant's max_len."""
     model, tokenizer = mlx_lm.load("EleutherAI/pythia-70m")
+    del model.layers[3:]  # Enough for a NaN in the padding to reach real tokens.
     model.set_dtype(mx.float32)
     story = tokenizer.encode(
         "The ship left the harbour at dawn, and sailed west. " * 99
@@ -282,6 +283,6 @@ def test_pythia_answers_a_long_cached_request_beside_a_fresh_one():
         return mlx_lm.batch_generate(model, tokenizer, prompts, caches, 8).texts
 
     expected = replies()
-    assert len(ropegen.patch(model, pythia_70m).fused) == 6
+    assert len(ropegen.patch(model, pythia_70m).fused) == 3
     assert pythia_70m.MAX_LEN < 2100
     assert replies() == expected and all(expected)

@@ -1,7 +1,6 @@
 """Blocks in many styles: stock's values and gradients, and a report that is true."""
 
 import contextlib
-import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -231,7 +230,7 @@ class ThreeAxes(Base):
 
 
 @style(WHOLE)
-class HoldsALock(Usual):
+class UnderALock(Usual):
     lock = threading.Lock()
 
     def __call__(self, x, offset=0):
@@ -316,16 +315,11 @@ def made(name):
     return STYLES[name][0]()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize("backend", [None, "mlx"])
 @pytest.mark.parametrize(
-    ("backend", "dtype"),
-    [
-        (None, mx.float32),
-        pytest.param(None, mx.bfloat16, marks=pytest.mark.slow),
-        pytest.param("mlx", mx.float32, marks=pytest.mark.slow),
-        pytest.param("mlx", mx.bfloat16, marks=pytest.mark.slow),
-    ],
-    ids=str,
+    "dtype", [mx.float32, mx.bfloat16], ids=["float32", "bfloat16"]
 )
 def test_a_style_gives_stocks_results(name, backend, dtype):
     stock, block = made(name), made(name)
@@ -475,7 +469,7 @@ def test_a_compiled_block_follows_its_weights_and_offsets(backend):
     stock = Usual()
     block, x = patched(stock, backend=backend)[0], draw(2, 1, 8)
     mx.enable_compile()
-    compiled = mx.compile(functools.partial(block), inputs=block.state)
+    compiled = mx.compile(lambda *given: block(*given), inputs=block.state)
     offset = mx.array([3, 70])
     for _ in range(3):
         for call in (compiled, block):

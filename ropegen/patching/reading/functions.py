@@ -48,8 +48,8 @@ class FunctionReader:
             raise LeftAlone("it is not called as (x, angles) or (q, k, cos, sin)")
         shape = _shape_given(block, scope.method, name)
         if site.is_twice:
-            use = functools.partial(_call_with_angles, function, shape, self._chooser)
-            return shape, self._verdicts.recall((function, shape), use)
+            read = functools.partial(_call_with_angles, function, shape, self._chooser)
+            return shape, self._verdicts.recall((function, shape), read)
         rest, options = scope.fixed_arguments(block, arguments[2:], keywords)
         self._verdicts.recall(
             (function, shape[-1], repr(rest), repr(options)),
@@ -64,20 +64,20 @@ class FunctionReader:
         options: dict[str, Any],
         width: int,
     ) -> None:
-        """Note the use on each module whose tables `function` turns into a rotation."""
+        """Note the call on each module whose tables `function` turns into a rotation."""
         verdicts, reasons = Verdicts(), []
         for maker, key in self._makers.items():
             read = functools.partial(
                 _call_with_tables, function, rest, options, width, maker, self._chooser
             )
             try:
-                use = verdicts.recall(key, read)
+                shown = verdicts.recall(key, read)
             except LeftAlone as reason:
                 reasons.append(reason)
                 continue
             notes = self._notes.setdefault(maker, PositionNotes())
             assert isinstance(notes, PositionNotes)
-            notes.uses.append(use)
+            notes.shown_calls.append(shown)
         if len(reasons) == len(self._makers):
             raise next(
                 iter(reasons),

@@ -39,7 +39,7 @@ class _Fusable(NamedTuple):
     site: Site
     # The heads' shape as a trial showed it, or else only the width that is served.
     shape: tuple[int, ...]
-    use: ShownCall | None
+    shown: ShownCall | None
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Fusion:
 
     cls: type[Module]
     # The functions of angles that it calls.
-    uses: list[ShownCall]
+    shown_calls: list[ShownCall]
     norms: list[tuple[Module, NormNotes]]
     summary: str
     diffs: list[str]
@@ -87,7 +87,7 @@ class Planner:
             is_idle |= bool(sites) and not live
             for site in live:
                 try:
-                    shape, use = (
+                    shape, shown = (
                         self._read_call(block, scope, site, ropes[site.callee.module])
                         if site.callee.module
                         else self._functions.read(block, scope, site)
@@ -96,7 +96,7 @@ class Planner:
                     reasons.append(f"{site.callee}: {reason}")
                 else:
                     key = cls.__qualname__, name
-                    served.append(_Fusable(key, scope, site, shape, use))
+                    served.append(_Fusable(key, scope, site, shape, shown))
         if served:
             return self._fusion(block, served)
         own = {n: rope for n, rope in ropes.items() if keys[n] not in self._handed_down}
@@ -126,7 +126,7 @@ class Planner:
             )
             is_served = bool(arguments) and not site.is_twice
             is_served &= any(
-                given == (u.function, u.rest, u.options) for u in notes.uses
+                given == (c.function, c.rest, c.options) for c in notes.shown_calls
             )
         else:
             parameters = parameter_names(rope.module)[1 if site.is_twice else 2 :]
@@ -173,7 +173,7 @@ class Planner:
         ]
         return Fusion(
             fused_class(stock, plan),
-            [entry.use for entry in served if entry.use],
+            [entry.shown for entry in served if entry.shown],
             [(block[m.module], norms[m.module]) for m in moves if m.module],
             _summary(stock, served, moves),
             [result.diff for result in results],

@@ -37,22 +37,22 @@ class ShownCall:
 class PositionNotes:
     """For a module that has `apply_rotary`, or that makes cos and sin from positions."""
 
-    uses: list[ShownCall] = field(default_factory=list)
+    shown_calls: list[ShownCall] = field(default_factory=list)
 
     def both(
         self, function: Any, q: mx.array, k: mx.array, q_norm: Deferred, k_norm: Deferred,
         positions: mx.array, /, *rest: Any, **options: Any,
     ) -> Pair:  # fmt: skip
-        for use in self.uses:
+        for shown in self.shown_calls:
             if (
-                use.function == function
-                and use.rest == rest
-                and use.options == options
-                and positions.ndim in use.ranks
+                shown.function == function
+                and shown.rest == rest
+                and shown.options == options
+                and positions.ndim in shown.ranks
                 and positions.dtype in _INTEGERS
                 and q.ndim == k.ndim == 4
             ):
-                return use.binding.rotate(q, k, q_norm, k_norm, positions=positions)
+                return shown.binding.rotate(q, k, q_norm, k_norm, positions=positions)
         raise TypeError
 
 
@@ -150,11 +150,11 @@ def rotate_by_angles(
 ) -> Pair:  # fmt: skip
     """`function(q, angles), function(k, angles)`, for `(..., seq, heads, head_dim)`."""
     try:
-        for use in block._ropegen:
-            is_shown = q.ndim == k.ndim in use.ranks and angles.ndim == 2
-            if use.function is function and is_shown and angles.dtype == mx.float32:
+        for shown in block._ropegen:
+            is_shown = q.ndim == k.ndim in shown.ranks and angles.ndim == 2
+            if shown.function is function and is_shown and angles.dtype == mx.float32:
                 tables = _LAST_ANGLES.cos_sin(angles)
-                return use.binding.rotate(  # type: ignore[no-any-return]
+                return shown.binding.rotate(  # type: ignore[no-any-return]
                     q, k, q_norm, k_norm, cos_sin=tables, seq_axis=-3
                 )
     except REFUSALS:
