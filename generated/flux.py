@@ -40,11 +40,11 @@ try:
 
     for _file, _stamp in [
         (_backend, "97a54b163c6a"),
-        (_cpu, "ec9fa314fe0e"),
-        (_cpu_layouts, "8484105373a0"),
+        (_cpu, "6d5e7640ce82"),
+        (_cpu_layouts, "689b5dfc1832"),
         (_cpu_loops, "8d6e1b699b9d"),
         (_cpu_norm, "d795342172e7"),
-        (_cpu_rows, "7717683ca5b3"),
+        (_cpu_rows, "4103aa8774f8"),
         (_flux_data, "13c4381ce42e"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "d0ce0afd5251"),

@@ -13,8 +13,8 @@ from ._rotation import Arrays, Call, Pair, Rotate
 
 STAMP = ""
 
-# In elements. Past these, a replay saves nothing, or fuses what is quicker apart.
-_MAX_TRACED, _MAX_TRACED_NORM = 2**20, 2**17
+# In elements. Past this, a replay would fuse a norm's loops, which are quicker apart.
+_MAX_TRACED_NORM = 2**17
 # In elements. From here on, the order of the reads is worth a few more operations.
 _OUT_OF_CACHE = 2**18
 # In tokens. A longer call's rows are not kept. These take 10 MiB for 64 pairs.
@@ -70,7 +70,8 @@ class Cpu(_Loops):
         self._unfused = _Loops(unfused, finder)
 
     def is_worth_a_trace(self, arrays: Arrays) -> bool:
-        return arrays[0].size < (_MAX_TRACED_NORM if arrays[2:] else _MAX_TRACED)
+        is_large_norm = len(arrays) > 2 and arrays[0].size >= _MAX_TRACED_NORM
+        return not (is_large_norm or is_traced(arrays[0]))
 
     def rows(self, offset: int, seq: int) -> Arrays:
         return self._finder.run_from(offset, seq) if 0 < seq <= _MAX_KEPT else ()

@@ -30,7 +30,7 @@ class RowFinder:
         limit: int,
         digit_bits: Sequence[int],
         shares: mx.array | None,
-        prepare: Callable[[mx.array], Arrays],
+        prepare: Callable[..., Arrays],
     ) -> None:
         self._look_up, self._prepare, self._pairs = look_up, prepare, table.shape[1]
         self._shares = [] if shares is None else list(shares)
@@ -50,7 +50,11 @@ class RowFinder:
 
     def find(self, where: Arrays, seq: int) -> Arrays:
         """The prepared rows for a call."""
-        return self._prepare(self._turns(where, seq))
+        if mx.issubdtype(where[0].dtype, mx.integer):
+            return self._prepare(self._turns(where[0], seq))
+        tables = where if where[1:] else self._look_up(where[0])
+        cos, sin = (table[:, None] for table in tables)
+        return self._prepare(_to_complex(cos, sin), cos, sin)
 
     def run_from(self, start: int, seq: int) -> Arrays:
         """The prepared rows of consecutive positions."""
@@ -58,16 +62,11 @@ class RowFinder:
             return self.find([mx.array([start])], seq)
         first, window = getattr(self._thread, "window", (0, None))
         if window is None or not first <= start <= first + _WINDOW - seq:
-            first, window = start, self._turns([mx.array([start])], _WINDOW)
+            first, window = start, self._turns(mx.array([start]), _WINDOW)
             self._thread.window = first, window
         return self._prepare(window[:, :, start - first : start - first + seq])
 
-    def _turns(self, where: Arrays, seq: int) -> mx.array:
-        at = where[0]
-        if len(where) == 2:
-            return _to_complex(*where)[:, None]
-        if mx.issubdtype(at.dtype, mx.floating):
-            return _to_complex(*self._look_up(at))[:, None]
+    def _turns(self, at: mx.array, seq: int) -> mx.array:
         if at.ndim == 1:
             turns = self._find(at[:, None] + mx.arange(seq) if seq > 1 else at)
         elif len(at) == 1:
