@@ -2,6 +2,7 @@
 # Shared by the variants in this folder. Rebuild: ropegen build
 """The `cpu` backend: MLX operations, in the forms that a CPU runs fastest."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
@@ -13,12 +14,14 @@ from ._cpu_norm import rms_norm
 from ._cpu_rows import RowFinder
 from ._rotation import Arrays, Call, Pair, Rotate
 
-STAMP = "6d5e7640ce82"
+STAMP = "f4f797037991"
 
 # In elements. Past this, a replay would fuse a norm's loops, which are quicker apart.
 _MAX_TRACED_NORM = 2**17
 # In elements. From here on, the order of the reads is worth a few more operations.
 _OUT_OF_CACHE = 2**18
+# In elements. MLX would not reuse such temporaries, and page faults double the time.
+_HUGE = 2**22
 # In tokens. A longer call's rows are not kept. These take 10 MiB for 64 pairs.
 _MAX_KEPT = 8192
 
@@ -32,24 +35,42 @@ class _Loops(Backend):
 
     def forward(self, call: Call) -> Arrays:
         rows = self._layout.with_gain(self._rows_for(call), call.gain)
+        pairs = list(itertools.zip_longest(call.xs, call.weights))
         seq, is_long = call.xs[0].shape[2], call.xs[0].size >= _OUT_OF_CACHE
         # Models pass transposed (batch, seq, heads, dim) arrays. Walk a large one in
         # that order, which also keeps each row in cache while its heads use it.
         if seq == 1 or not (is_long or call.seq_axis not in (-2, 2)):
-            return self._rotate(call, rows)
-        swapped = call._replace(xs=[x.swapaxes(1, 2) for x in call.xs])
-        outputs = self._rotate(swapped, [r.swapaxes(1, 2) for r in rows])
-        return [y.swapaxes(1, 2) for y in outputs]
+            return [self._rotate(x, weight, rows, call) for x, weight in pairs]
+        rows = [r.swapaxes(1, 2) for r in rows]
+        return [
+            self._rotate_in_parts(x.swapaxes(1, 2), weight, rows, call).swapaxes(1, 2)
+            for x, weight in pairs
+        ]
 
     def _rows_for(self, call: Call) -> Arrays:
         return call.rows or self._finder.find(call.where, call.xs[0].shape[2])
 
-    def _rotate(self, call: Call, rows: Arrays) -> Arrays:
-        xs = list(call.xs)
-        for index, weight in enumerate(call.weights):
-            xs[index] = rms_norm(xs[index], weight, call.eps, call.weight_offset)
-        pairs = zip(xs, call.xs, strict=True)
-        return [self._layout.apply(x, rows, like) for x, like in pairs]
+    def _rotate_in_parts(
+        self, x: mx.array, weight: mx.array | None, rows: Arrays, call: Call
+    ) -> mx.array:
+        """`x` has its tokens on axis 1."""
+        columns = x.shape[3] if call.weights else 2 * rows[0].shape[3]
+        has_temporaries = x.dtype != mx.float32 or not self._layout.is_fused
+        if not has_temporaries or x.size * columns < _HUGE * x.shape[3]:
+            return self._rotate(x, weight, rows, call)
+        output, step = mx.zeros_like(x), max(1, _OUT_OF_CACHE * x.shape[1] // x.size)
+        for start in range(0, x.shape[1], step):
+            part = slice(None), slice(start, start + step)
+            output[part] = self._rotate(x[part], weight, [r[part] for r in rows], call)
+        return output
+
+    def _rotate(
+        self, x: mx.array, weight: mx.array | None, rows: Arrays, call: Call
+    ) -> mx.array:
+        if weight is None:
+            return self._layout.apply(x, rows, like=x)
+        normed = rms_norm(x, weight, call.eps, call.weight_offset)
+        return self._layout.apply(normed, rows, like=x)
 
 
 class Cpu(_Loops):

@@ -12,12 +12,10 @@ import mlx.core as mx
 from ._cpu_loops import fused, is_slow_cast, narrow, widen
 from ._rotation import Arrays
 
-STAMP = "689b5dfc1832"
+STAMP = "f7e33f3b2e69"
 
 # In elements. From here on, a faster inner loop is worth a few more operations.
 _LARGE = 2**14
-# Past this, a float32 copy of the input costs more in page faults than it saves.
-_MAX_WIDENED = 2**21
 
 _ONE = mx.array(1.0)
 
@@ -25,7 +23,7 @@ _ONE = mx.array(1.0)
 class Layout(abc.ABC):
     def __init__(self, head_dim: int, pairs: int, is_fused: bool) -> None:
         self._pairs, self._is_partial = pairs, 2 * pairs < head_dim
-        self._is_fused = is_fused
+        self.is_fused = is_fused
 
     def prepare(self, turns: mx.array, *cos_sin: mx.array) -> Arrays:
         """`turns`, then whatever makes a loop quicker if it is computed ahead.
@@ -45,7 +43,7 @@ class Layout(abc.ABC):
     def apply(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
         """Rotate `x`, and round it once, to the dtype of `like`."""
         head = x[..., : 2 * self._pairs] if self._is_partial else x
-        if self._is_fused:
+        if self.is_fused:
             turned = self._turn(head, rows, like)
         else:
             turned = self._turn_unfused(head, rows).astype(like.dtype)
@@ -104,9 +102,9 @@ class Half(Layout):
     def _turn(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
         shape, size, dtype = x.shape, x.size, like.dtype
         # A fused loop is slow to read 16-bit floats, and to write float16 too.
-        if size <= _MAX_WIDENED and is_slow_cast(dtype, size):
+        if is_slow_cast(dtype, size):
             x = like = widen(x)
-        elif _LARGE <= size <= _MAX_WIDENED:
+        elif size >= _LARGE:
             x = widen(x)
         a, b = _halves(x, rows)
         # A replay would take `_ONE` itself for a constant, which g++ then drops.

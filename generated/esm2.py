@@ -39,8 +39,8 @@ try:
 
     for _file, _stamp in [
         (_backend, "97a54b163c6a"),
-        (_cpu, "6d5e7640ce82"),
-        (_cpu_layouts, "689b5dfc1832"),
+        (_cpu, "f4f797037991"),
+        (_cpu_layouts, "f7e33f3b2e69"),
         (_cpu_loops, "8d6e1b699b9d"),
         (_cpu_norm, "d795342172e7"),
         (_cpu_rows, "4103aa8774f8"),

@@ -3,11 +3,13 @@
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from ropegen.bench.contenders import FLOOR, OURS, Call
 from ropegen.bench.matrix import Cell
 from ropegen.config.spec import Spec
 from ropegen.verify.case import DTYPES, EPS, Case
+from ropegen.verify.oracle import Oracle
 
 CHAIN = "chain"
 GRID_WIDTH = 64
@@ -18,7 +20,8 @@ def axial_contenders(
 ) -> tuple[Case, dict[str, Call]]:
     """Inputs, as the case that ours must pass, and each contender.
 
-    All take (batch, seq, heads, head_dim), and tables that were made beforehand.
+    All take (batch, seq, heads, head_dim). As in the models, a diffusion block is given
+    its tables, and a vision tower's stock layer the angles.
     """
     seq, dtype = cell.workload.seq, DTYPES[cell.dtype]
     heads, is_diffusion = cell.workload.width, cell.entry == "norm_rope_qk"
@@ -31,15 +34,20 @@ def axial_contenders(
     weight = mx.random.uniform(0.5, 1.5, (spec.head_dim,)).astype(dtype)
     place = mx.arange(seq)
     grid = [place * 0] * (spec.axes - 2) + [place // GRID_WIDTH, place % GRID_WIDTH]
-    tables = variant.cos_sin(mx.stack(grid)[:, None])
-    # As models keep them: for every column, and ready to broadcast over the heads.
+    positions = mx.stack(grid)[:, None]
+    tables = variant.cos_sin(positions)
+    angles = mx.array(Oracle(spec).angles((1, 1, 1), np.array(positions)))
+    # For every column, and ready to broadcast over the heads.
     spread = mx.tile if spec.layout == "half" else lambda t, n: mx.repeat(t, n, -1)
-    cos, sin = (spread(table, 2)[:, :, None] for table in tables)
+    kept = [spread(table, 2)[:, :, None] for table in tables]
     two = mx.array(2, dtype)
-    mx.eval(q, k, weight, tables, cos, sin)
+    mx.eval(q, k, weight, tables, angles, kept)
 
-    def chain(x: mx.array) -> mx.array:
-        x = mx.fast.rms_norm(x, weight, EPS) if is_diffusion else x
+    def chain(x: mx.array, angles: mx.array) -> mx.array:
+        if is_diffusion:
+            x, (cos, sin) = mx.fast.rms_norm(x, weight, EPS), kept
+        else:
+            cos, sin = (spread(t, 2)[:, :, None] for t in (angles.cos(), angles.sin()))
         head = x[..., : spec.rotary_dim].astype(mx.float32)
         if spec.layout == "half":
             partners = mx.concatenate(
@@ -59,8 +67,13 @@ def axial_contenders(
             )
         return variant.rope_qk(q, k, cos_sin=tables, seq_axis=1)
 
-    calls: dict[str, Call] = {OURS: ours, CHAIN: lambda q, k, _: (chain(q), chain(k))}
-    calls[f"{CHAIN}, compiled"] = mx.compile(calls[CHAIN])
+    # The angles are an argument, or the compiler would keep their cos and sin.
+    compiled = mx.compile(lambda q, k, angles: (chain(q, angles), chain(k, angles)))
+    calls: dict[str, Call] = {
+        OURS: ours,
+        CHAIN: lambda q, k, _: (chain(q, angles), chain(k, angles)),
+        f"{CHAIN}, compiled": lambda q, k, _: compiled(q, k, angles),
+    }
     calls[FLOOR] = lambda q, k, _: (q * two, k * two)
     weights = (weight, weight) if is_diffusion else ()
     case = Case(

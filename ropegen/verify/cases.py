@@ -30,6 +30,20 @@ def large_cases(spec: Spec) -> list[Case]:
     return list(_Cases(spec).large())
 
 
+def huge_case(spec: Spec) -> tuple[Case, int]:
+    """A case with one head, and how often to repeat it so that `cpu` works in parts."""
+    maker, seq = _Cases(spec), 41
+    qk = maker.heads(1, 1, seq, dtype=mx.bfloat16), maker.heads(1, 1, seq)
+    case = Case(
+        "in parts",
+        "norm_rope_qk",
+        qk,
+        positions=maker.places(seq),
+        weights=maker.weights(),
+    )
+    return case, -(-(2**22) // qk[0].size)
+
+
 class _Cases:
     def __init__(self, spec: Spec) -> None:
         self._spec, self._random = spec, np.random.default_rng(0)

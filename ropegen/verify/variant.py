@@ -18,7 +18,7 @@ from ropegen.emit.loader import scratch_package
 from ropegen.emit.plan import variant_of
 from ropegen.errors import InputError, VerificationError
 from ropegen.verify.case import Case
-from ropegen.verify.cases import cases, large_cases
+from ropegen.verify.cases import cases, huge_case, large_cases
 from ropegen.verify.compare import Mismatch, References
 from ropegen.verify.host.emulator import Host, uncompiled
 from ropegen.verify.host.program import KernelFault, is_installed
@@ -103,6 +103,7 @@ class _Verifier:
                 with uncompiled():
                     self._check_all(backend)
                     self._check(backend, large_cases(self._spec))
+                    self._check_huge()
                 self._check_fused()
             return "CPU"
         with uncompiled() if host else mx.stream(mx.gpu):
@@ -111,6 +112,17 @@ class _Verifier:
             with _blame(self._name, backend, "launch"):
                 raise Mismatch("the module never launched its kernel")
         return "host emulation" if host else GPU_NAMES[backend]
+
+    def _check_huge(self) -> None:
+        """Its heads are all alike, since the oracle would take seconds over them."""
+        case, heads = huge_case(self._spec)
+        q, k = case.inputs
+        many = mx.broadcast_to(q, (1, heads, *q.shape[2:]))
+        with _blame(self._name, "cpu", case.name):
+            q, k = dataclasses.replace(case, inputs=(many, k)).run(self._variant, "cpu")
+            self._references.check(case, [q[:, :1], k])
+            if q.shape != many.shape or not (q == q[:, :1]).all():
+                raise Mismatch("equal heads give different results")
 
     def _check_fused(self) -> None:
         """One input alone, as MLX runs g++ for each loop that it fuses."""

@@ -62,9 +62,15 @@ def test_each_size_of_input_on_a_cpu(variants, name, dtype, size, seq, is_fused)
 
 
 @pytest.mark.slow
-def test_an_input_too_large_to_widen_or_to_keep_rows_for(variants):
-    x = draw(1, 2, 8200, 128, dtype=mx.bfloat16)
-    check(variants("long"), "cpu", "rope", x, offset=9)
+@pytest.mark.parametrize("entry", ["rope_qk", "norm_rope_qk", "gradient"])
+def test_an_input_that_is_rotated_in_parts_and_too_long_to_keep_rows_for(
+    variants, entry
+):
+    qk = draw(2, 2, 8200, 128, dtype=mx.bfloat16), draw(2, 1, 8200, 128)
+    weights = (draw(128), None) if entry == "norm_rope_qk" else ()
+    with running("cpu", is_fused=True):
+        for offset in (9, 10, mx.array([5, -5])):
+            check(variants("long"), "cpu", entry, *qk, offset=offset, weights=weights)
 
 
 @pytest.mark.parametrize("width", [420, slow(1018), 1024])

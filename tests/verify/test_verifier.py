@@ -95,6 +95,7 @@ def test_comments_are_no_fault():
         ("cpu", "_cpu_rows.py", "mx.arange(seq)", "mx.arange(1, seq + 1)"),
         ("cpu", "_cpu_rows.py", "first + _WINDOW - seq", "first + _WINDOW"),
         ("cpu", "_cpu_rows.py", "start - first : start - first + seq", ":seq"),
+        ("cpu", "_cpu.py", "slice(start, start + step)", "slice(start, start + 1)"),
         ("cpu", "_cpu_norm.py", "width + eps", "width"),
         pytest.param("cpu", "_cpu_loops.py", "x + rounder", "x", marks=on_x86),
         pytest.param(
