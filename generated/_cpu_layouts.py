@@ -12,7 +12,7 @@ import mlx.core as mx
 from ._cpu_loops import fused, is_slow_cast, narrow, widen
 from ._rotation import Arrays
 
-STAMP = "f7e33f3b2e69"
+STAMP = "bc88850d160e"
 
 # In elements. From here on, a faster inner loop is worth a few more operations.
 _LARGE = 2**14
@@ -119,17 +119,25 @@ class Half(Layout):
 class Interleaved(Layout):
     """Neighbouring columns already lie in memory as complex numbers."""
 
+    def with_gain(self, rows: Arrays, gain: float) -> Arrays:
+        (turns,) = super().with_gain(rows, gain)
+        if self.is_fused:
+            return [turns]
+        cos, sin = turns.real, turns.imag
+        return [
+            turns,
+            *(mx.stack(p, -1).flatten(-2) for p in ([cos, cos], [-sin, sin])),
+        ]
+
     def _turn(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
         turned = _multiply(widen(x).view(mx.complex64), rows[0])
         return narrow(turned.view(mx.float32), like.dtype)
 
     def _turn_unfused(self, x: mx.array, rows: Arrays) -> mx.array:
         # MLX's own complex product is slow, and so is a copy with a step of two.
-        cos, sin = rows[0].real, rows[0].imag
-        own, across = (mx.stack(p, -1).flatten(-2) for p in ([cos, cos], [-sin, sin]))
         x = x.astype(mx.float32)
         both = x.view(mx.uint64)
-        return x * own + (both << 32 | both >> 32).view(mx.float32) * across
+        return x * rows[1] + (both << 32 | both >> 32).view(mx.float32) * rows[2]
 
 
 def _halves(x: mx.array, rows: Arrays) -> list[mx.array]:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, cast
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-STAMP = "d0ce0afd5251"
+STAMP = "c1e2db0096ab"
 
 # float32 `pow` gives frequencies this close; rounding to float16 moves them by 1e-4.
 _FLOAT32_NOISE = 4e-6
@@ -79,13 +79,11 @@ class RoPEBase(Module):
         rotation = self._rotation
         options = (1, -2, rotation.inverse_gain) if inverse else (1, -2, 1.0)
         if not (self._any_width and rotation.head_dim != x.shape[-1] >= self.dims):
-            y: mx.array = rotation.run((x,), offset, positions, None, backend, options)[
-                0
-            ]
+            y: mx.array = rotation.run((x,), offset, positions, None, backend, options)
             return y
         padding = mx.zeros((*x.shape[:-1], rotation.head_dim - self.dims), x.dtype)
         head = mx.concatenate([x[..., : self.dims], padding], -1)
-        head = rotation.run((head,), offset, positions, None, backend, options)[0]
+        head = rotation.run((head,), offset, positions, None, backend, options)
         return mx.concatenate([head[..., : self.dims], x[..., self.dims :]], -1)
 
 

@@ -39,15 +39,15 @@ try:
 
     for _file, _stamp in [
         (_backend, "97a54b163c6a"),
-        (_cpu, "f4f797037991"),
-        (_cpu_layouts, "f7e33f3b2e69"),
+        (_cpu, "ad2d200564c6"),
+        (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
         (_cpu_norm, "d795342172e7"),
         (_cpu_rows, "4103aa8774f8"),
         (_kernel, "03a9d5cdd5b5"),
-        (_modules, "d0ce0afd5251"),
+        (_modules, "c1e2db0096ab"),
         (_rope_d64_l2048_data, "9d92feecba36"),
-        (_rotation, "04191a18a7ec"),
+        (_rotation, "65f3fc42b8b2"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -126,7 +126,8 @@ _ROTATION = _rotation.Rotation(
         ),
     },
 )
-_run: Callable[..., _Pair] = _ROTATION.run
+_run_one: Callable[..., mx.array] = _ROTATION.run
+_run_two: Callable[..., _Pair] = _ROTATION.run
 
 
 def rope(
@@ -141,7 +142,7 @@ def rope(
 ) -> mx.array:
     """Rotate `x`, or with `inverse` undo that."""
     gain = _ROTATION.inverse_gain if inverse else 1.0
-    return _run((x,), offset, positions, cos_sin, backend, (1, seq_axis, gain))[0]
+    return _run_one((x,), offset, positions, cos_sin, backend, (1, seq_axis, gain))
 
 
 def rope_qk(
@@ -155,7 +156,7 @@ def rope_qk(
     backend: str | None = None,
 ) -> _Pair:
     """Rotate `q` and `k` together."""
-    return _run((q, k), offset, positions, cos_sin, backend, (2, seq_axis, 1.0))
+    return _run_two((q, k), offset, positions, cos_sin, backend, (2, seq_axis, 1.0))
 
 
 def norm_rope_qk(
@@ -174,7 +175,7 @@ def norm_rope_qk(
 ) -> _Pair:
     """Apply RMSNorm, times `weight_offset + weight`, to each head; then rotate."""
     options = (2, seq_axis, 1.0, float(eps), float(weight_offset))
-    return _run(
+    return _run_two(
         (q, k, q_weight, k_weight), offset, positions, cos_sin, backend, options
     )
 
@@ -188,7 +189,7 @@ def shift(
 ) -> mx.array:
     """Move every token of `x`, which is rotated already, by `offset` positions."""
     positions = _ROTATION.repeat(offset, x, seq_axis)
-    return _run((x,), 0, positions, None, backend, (1, seq_axis, 1.0))[0]
+    return _run_one((x,), 0, positions, None, backend, (1, seq_axis, 1.0))
 
 
 def cos_sin(positions: mx.array) -> _Pair:

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from ._backend import Backend
 from ._cpu_layouts import Half, Interleaved, Layout
-from ._cpu_loops import is_traced
+from ._cpu_loops import is_slow_cast, is_traced
 from ._cpu_norm import rms_norm
 from ._cpu_rows import RowFinder
 from ._rotation import Arrays, Call, Pair, Rotate
@@ -54,7 +54,8 @@ class _Loops(Backend):
         """`x` has its tokens on axis 1."""
         columns = x.shape[3] if call.weights else 2 * rows[0].shape[3]
         has_temporaries = x.dtype != mx.float32 or not self._layout.is_fused
-        if not has_temporaries or x.size * columns < _HUGE * x.shape[3]:
+        limit = _HUGE // 2 if is_slow_cast(x.dtype, x.size) else _HUGE
+        if not has_temporaries or x.size * columns < limit * x.shape[3]:
             return self._rotate(x, weight, rows, call)
         output, step = mx.zeros_like(x), max(1, _OUT_OF_CACHE * x.shape[1] // x.size)
         for start in range(0, x.shape[1], step):

@@ -77,13 +77,11 @@ class RoPEBase(Module):
         rotation = self._rotation
         options = (1, -2, rotation.inverse_gain) if inverse else (1, -2, 1.0)
         if not (self._any_width and rotation.head_dim != x.shape[-1] >= self.dims):
-            y: mx.array = rotation.run((x,), offset, positions, None, backend, options)[
-                0
-            ]
+            y: mx.array = rotation.run((x,), offset, positions, None, backend, options)
             return y
         padding = mx.zeros((*x.shape[:-1], rotation.head_dim - self.dims), x.dtype)
         head = mx.concatenate([x[..., : self.dims], padding], -1)
-        head = rotation.run((head,), offset, positions, None, backend, options)[0]
+        head = rotation.run((head,), offset, positions, None, backend, options)
         return mx.concatenate([head[..., : self.dims], x[..., self.dims :]], -1)
 
 

@@ -90,7 +90,7 @@ class Rotation:
         backend: str | None,
         options: Options,
     ) -> Any:
-        """The rotated xs, as a tuple. `arrays` are the xs, then any norm weights."""
+        """The rotated x, or a pair. `arrays` are the xs, then any norm weights."""
         if cos_sin is not None:
             form, where = "cos_sin", cos_sin
         elif positions is not None:
@@ -141,7 +141,7 @@ class Rotation:
         options: Options,
         rotate: Rotate,
         *inputs: Any,
-    ) -> tuple[mx.array, ...]:
+    ) -> Any:
         """Check `inputs`, which are the xs, the weights and then their places."""
         count, seq_axis, *_ = options
         xs, where = inputs[:count], inputs[first_place:]
@@ -159,7 +159,8 @@ class Rotation:
         else:
             outputs = [(rotate(c) if c.xs[0].size else c.xs)[0] for c in call.split()]
         pairs = zip(outputs, xs, strict=True)
-        return tuple(_from_four_axes(y, x.shape, seq_axis) for y, x in pairs)
+        ys = tuple(_from_four_axes(y, x.shape, seq_axis) for y, x in pairs)
+        return ys if count == 2 else ys[0]
 
     def plain(self, call: Call) -> list[mx.array]:
         """The `mlx` backend, and what the others' rules are derived from."""
