@@ -39,7 +39,7 @@ try:
 
     for _file, _stamp in [
         (_backend, "97a54b163c6a"),
-        (_cpu, "ad2d200564c6"),
+        (_cpu, "e29396544958"),
         (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
         (_cpu_norm, "d795342172e7"),

@@ -1,5 +1,6 @@
 """The `cpu` backend: MLX operations, in the forms that a CPU runs fastest."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,8 @@ _HUGE = 2**22
 # In tokens. A longer call's rows are not kept. These take 10 MiB for 64 pairs.
 _MAX_KEPT = 8192
 
+_SECOND_STREAM = mx.new_thread_local_stream(mx.cpu)
+
 
 class _Loops(Backend):
     def __init__(self, layout: Layout, finder: RowFinder) -> None:
@@ -40,10 +43,15 @@ class _Loops(Backend):
         if seq == 1 or not (is_long or call.seq_axis not in (-2, 2)):
             return [self._rotate(x, weight, rows, call) for x, weight in pairs]
         rows = [r.swapaxes(1, 2) for r in rows]
-        return [
-            self._rotate_in_parts(x.swapaxes(1, 2), weight, rows, call).swapaxes(1, 2)
-            for x, weight in pairs
-        ]
+        outputs = []
+        for index, (x, weight) in enumerate(pairs):
+            # A stream has one thread, so a large k goes on another, beside q.
+            is_beside = index and x.size >= _OUT_OF_CACHE
+            with mx.stream(_SECOND_STREAM) if is_beside else contextlib.nullcontext():
+                outputs.append(
+                    self._rotate_in_parts(x.swapaxes(1, 2), weight, rows, call)
+                )
+        return [y.swapaxes(1, 2) for y in outputs]
 
     def _rows_for(self, call: Call) -> Arrays:
         return call.rows or self._finder.find(call.where, call.xs[0].shape[2])
