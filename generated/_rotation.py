@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import mlx.core as mx
 
-STAMP = "65f3fc42b8b2"
+STAMP = "31e0e729074a"
 
 Arrays: TypeAlias = Sequence[mx.array]
 Pair: TypeAlias = tuple[mx.array, mx.array]
@@ -284,8 +284,8 @@ def _from_four_axes(y: mx.array, shape: tuple[int, ...], seq_axis: int) -> mx.ar
 
 
 def _normalise(x: mx.array, eps: float) -> mx.array:
-    # Added up in runs of 32, because one long float32 sum drifts past the error bound.
+    # Added up in runs of 16, because one long float32 sum drifts past the error bound.
     width = x.shape[-1]
-    squares = mx.pad(x * x, [(0, 0)] * 3 + [(0, -width % 32)]) if width % 32 else x * x
-    total = mx.unflatten(squares, -1, (-1, 32)).sum(-1).sum(-1, keepdims=True)
+    squares = mx.pad(x * x, [(0, 0)] * 3 + [(0, -width % 16)]) if width % 16 else x * x
+    total = mx.unflatten(squares, -1, (-1, 16)).sum(-1).sum(-1, keepdims=True)
     return x * mx.rsqrt(total / width + eps)

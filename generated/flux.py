@@ -48,7 +48,7 @@ try:
         (_flux_data, "13c4381ce42e"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
-        (_rotation, "65f3fc42b8b2"),
+        (_rotation, "31e0e729074a"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")

@@ -47,7 +47,7 @@ try:
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
         (_qwen3_data, "d59d89489eb8"),
-        (_rotation, "65f3fc42b8b2"),
+        (_rotation, "31e0e729074a"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")

@@ -47,7 +47,7 @@ try:
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
         (_rope_d128_l131072_data, "24f93c912abd"),
-        (_rotation, "65f3fc42b8b2"),
+        (_rotation, "31e0e729074a"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")

@@ -45,7 +45,7 @@ try:
         (_cpu_rows, "4103aa8774f8"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
-        (_rotation, "65f3fc42b8b2"),
+        (_rotation, "31e0e729074a"),
         (_smollm2_data, "5c73a1cd920e"),
     ]:
         if _stamp != _file.STAMP:

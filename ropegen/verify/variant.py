@@ -125,17 +125,16 @@ class _Verifier:
                 raise Mismatch("equal heads give different results")
 
     def _check_fused(self) -> None:
-        """One input alone, as MLX runs g++ for each loop that it fuses."""
+        """A replay and a gradient alone, as MLX runs g++ for each loop that it fuses."""
+        if not is_installed("g++"):
+            return
+        first = self.cases[0]
+        given = next(case for case in self.cases if case.cos_sin)
         # MLX loads a cached loop even while another process is still writing it.
-        lock = FileLock(Path(tempfile.gettempdir(), f"ropegen-{os.getuid()}.lock"))
-        if is_installed("g++"):
-            first = self.cases[0]
-            gradient = dataclasses.replace(
-                first, entry="gradient", inputs=first.inputs * 2
-            )
-            with lock:
-                # The second is a replay.
-                self._check("cpu", [first, first, gradient])
+        with FileLock(Path(tempfile.gettempdir(), f"ropegen-{os.getuid()}.lock")):
+            with _blame(self._name, "cpu", first.name):
+                first.run(self._variant, "cpu")  # Leaves a trace, and runs nothing.
+            self._check("cpu", [first, dataclasses.replace(given, entry="gradient")])
 
     def _check_all(self, backend: str) -> None:
         self._check(backend, self.cases)

@@ -219,7 +219,7 @@ def test_a_macs_stand_in_compilers_are_never_run(monkeypatch):
     # A fused loop would make MLX itself start g++.
     with mock.patch("ropegen.verify.variant.FileLock") as lock_for_fusing:
         verify_variant(FILES, "v", ["cpu"])
-    lock_for_fusing.return_value.__enter__.assert_not_called()
+    lock_for_fusing.assert_not_called()
     assert set(started) == {"xcode-select"}
 
 
