@@ -12,7 +12,7 @@ from generated import smollm2
 def main() -> None:
     model, tokenizer, *_ = mlx_lm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     report = ropegen.patch(model, smollm2)
-    print(f"swapped {len(report.swapped)} modules and skipped {len(report.skipped)}")
+    print(f"fused {len(report.fused)} attention blocks and left {len(report.unfused)}")
     question = {"role": "user", "content": "What is the capital of France?"}
     prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True)
     print(mlx_lm.generate(model, tokenizer, prompt, max_tokens=12))
