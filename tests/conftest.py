@@ -12,6 +12,7 @@ from ropegen.verify.host.emulator import Host
 
 # As in MLX's own tests: some GPUs would multiply float32 matrices in less precision.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+METAL_KERNEL = mx.fast.metal_kernel
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +23,12 @@ def variants():
             if not getattr(mx, backend).is_available():
                 stack.enter_context(Host(backend))
         yield stack.enter_context(scratch_package(render(SPECS)))
+
+
+@pytest.fixture
+def real_metal(monkeypatch):
+    """MLX's own kernel objects, which can be traced without a GPU, even after `variants`."""
+    monkeypatch.setattr(mx.fast, "metal_kernel", METAL_KERNEL)
 
 
 @pytest.fixture(

@@ -190,8 +190,8 @@ def test_a_failed_verification_writes_nothing(built, monkeypatch):
 def test_list(built):
     edit(Path("pyproject.toml"), "max_len = 64", "max_len = 128")
     small, other = built("list").output.splitlines()
-    assert re.match(r"small +24.1 KiB table +up to date +head_dim=8", small)
-    assert re.match(r"other +48.1 KiB table +stale", other)
+    assert re.match(r"small +8.1 KiB table +up to date +head_dim=8", small)
+    assert re.match(r"other +16.1 KiB table +stale", other)
 
 
 def test_the_header_says_which_frequencies_a_scaling_took(ropegen_cli):

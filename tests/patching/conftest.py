@@ -8,6 +8,11 @@ from support import render
 from ropegen.emit.loader import scratch_package
 
 
+@pytest.fixture(autouse=True)
+def _graphs_show_kernels(real_metal):
+    pass
+
+
 @pytest.fixture(scope="session")
 def unverified_variant():
     with contextlib.ExitStack() as packages:

@@ -11,19 +11,14 @@ from ropegen.emit.loader import scratch_package
 from ropegen.verify.host.dispatch import launches, with_metal_graphs
 from ropegen.verify.host.emulator import Host, uncompiled
 
-METAL_KERNEL = mx.fast.metal_kernel
 W = draw(16)
 FILES = render({n: SPECS[n] for n in ("plain", "partial", "yarn", "mrope")}, ["metal"])
 
 
 @pytest.fixture
-def real():
-    """Variants with MLX's own kernel objects, which can be traced without a GPU."""
+def real(real_metal):
     mx.eval(W)
-    with (
-        mock.patch.object(mx.fast, "metal_kernel", METAL_KERNEL),
-        scratch_package(FILES) as load,
-    ):
+    with scratch_package(FILES) as load:
         yield load
 
 
