@@ -260,7 +260,12 @@ class _Cases:
             (five_axes, repeated),
             self.places(2),
         )
-        for axis, shape in [(0, (3, 2)), (1, (2, 3, 4, 2)), (-3, (2, 4, 3, 2))]:
+        for axis, shape in [
+            (0, (3, 2)),
+            (1, (2, 3, 4, 2)),
+            (2, (2, 2, 3)),
+            (-3, (2, 4, 3, 2)),
+        ]:
             at = self.places(2 if axis else 1, 3)
             yield Case(
                 f"tokens on axis {axis}",
