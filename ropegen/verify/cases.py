@@ -376,10 +376,12 @@ class _Cases:
         return Case("float16 ties", "rope", (x,), cos_sin=(cos, sin), is_exact=True)
 
     def _extreme(self, *shape: int) -> mx.array:
-        """float16 heads: with an infinity, about to overflow, subnormal, and in between."""
+        """float16 heads with an infinity or a NaN, about to overflow, or subnormal."""
         x = np.array(self.heads(*shape))
         rows = x.reshape(-1, x.shape[-1])
         rows[::4, 0] *= np.inf
         rows[1::4] = 65000 * np.sign(rows[1::4])
         rows[2::4] *= 2.0**-16
-        return mx.array(x).astype(mx.float16)
+        bits = x.astype(np.float16).view(np.uint16)
+        bits.reshape(rows.shape)[3::8, 0] = 0x7C01
+        return mx.array(bits).view(mx.float16)
