@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ._cpu_loops import fused, is_slow_cast, widen
 
-STAMP = "d795342172e7"
+STAMP = "c173688df1fd"
 
 # In elements. From here on, two of MLX's own loops beat one fused, which is scalar.
 _LARGE = 2**17
@@ -25,9 +25,9 @@ def rms_norm(x: mx.array, weight: mx.array, eps: float, offset: float) -> mx.arr
     squares = _add_squares(*mx.split(x, folds, -1))
     if (run := width // folds) > _MAX_RUN:
         squares = (
-            mx.pad(squares, [(0, 0)] * 3 + [(0, -run % 32)]) if run % 32 else squares
+            mx.pad(squares, [(0, 0)] * 3 + [(0, -run % 16)]) if run % 16 else squares
         )
-        squares = mx.unflatten(squares, -1, (-1, 32)).sum(-1)
+        squares = mx.unflatten(squares, -1, (-1, 16)).sum(-1)
     total = squares.sum(-1, keepdims=True)
     # `contiguous` stops a replay from fusing the root into every element's loop.
     inverse_rms = mx.contiguous(_inverse_rms(total, *_constants(width, eps)))

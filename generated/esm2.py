@@ -42,12 +42,12 @@ try:
         (_cpu, "e29396544958"),
         (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "d795342172e7"),
+        (_cpu_norm, "c173688df1fd"),
         (_cpu_rows, "4103aa8774f8"),
         (_esm2_data, "f938478fbe0e"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
-        (_rotation, "31e0e729074a"),
+        (_rotation, "e6efc087a5d8"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -125,10 +125,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "esm2.metal", "297e964883ff", _ROWS, lanes=2, axes=1
+            "metal", "esm2.metal", "63cf7c7f7357", _ROWS, lanes=2, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "esm2.cu", "bbab7d463e33", _ROWS, lanes=2, axes=1
+            "cuda", "esm2.cu", "8fb5a5676c53", _ROWS, lanes=2, axes=1
         ),
         "cpu": _cpu.Cpu(
             _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[6, 6, 6, 6]

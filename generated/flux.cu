@@ -2,7 +2,7 @@
 // flux (7252313a): head_dim=128 max_len=512 base=10000.0 layout=interleaved
 //   rotary_dim=128 axes_dims=[16,56,56]
 // Rebuild: ropegen build flux
-// Stamp: 767da0dc98d6
+// Stamp: b4c582ace79a
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -120,8 +120,16 @@ __device__ __forceinline__ Turns look_up(const float* table, float position, uin
     Turns small = table_row(table, 257, unit); // The frequencies.
 #pragma unroll
     for (int i = 0; i < width; i++) {
-      small.sine[i] = sinf(rest * small.cosine[i]);
-      small.cosine[i] = cosf(rest * small.cosine[i]);
+      // The angle is within a radian, where six terms of each series are enough.
+      const float angle = rest * small.cosine[i];
+      float cosine = 1.0f, sine = 1.0f;
+#pragma unroll
+      for (int n = 10; n > 0; n -= 2) {
+        cosine = 1.0f - angle * angle * (1.0f / (n * (n - 1))) * cosine;
+        sine = 1.0f - angle * angle * (1.0f / (n * (n + 1))) * sine;
+      }
+      small.cosine[i] = cosine;
+      small.sine[i] = angle * sine;
     }
     turns = add_angles(turns, small);
   }

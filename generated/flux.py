@@ -43,12 +43,12 @@ try:
         (_cpu, "e29396544958"),
         (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "d795342172e7"),
+        (_cpu_norm, "c173688df1fd"),
         (_cpu_rows, "4103aa8774f8"),
         (_flux_data, "13c4381ce42e"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
-        (_rotation, "31e0e729074a"),
+        (_rotation, "e6efc087a5d8"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -124,10 +124,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "flux.metal", "e290d2d75585", _ROWS, lanes=16, axes=3
+            "metal", "flux.metal", "c44fc30daf69", _ROWS, lanes=16, axes=3
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "flux.cu", "767da0dc98d6", _ROWS, lanes=16, axes=3
+            "cuda", "flux.cu", "b4c582ace79a", _ROWS, lanes=16, axes=3
         ),
         "cpu": _cpu.Cpu(
             _ROWS,

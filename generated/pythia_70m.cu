@@ -2,7 +2,7 @@
 // pythia_70m (0c26c210): head_dim=64 max_len=2048 base=10000.0 layout=half
 //   rotary_dim=16
 // Rebuild: ropegen build pythia_70m
-// Stamp: 4aaab7b4c5c9
+// Stamp: 6f59de64c9a5
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -120,8 +120,16 @@ __device__ __forceinline__ Turns look_up(const float* table, float position, uin
     Turns small = table_row(table, 257, unit); // The frequencies.
 #pragma unroll
     for (int i = 0; i < width; i++) {
-      small.sine[i] = sinf(rest * small.cosine[i]);
-      small.cosine[i] = cosf(rest * small.cosine[i]);
+      // The angle is within a radian, where six terms of each series are enough.
+      const float angle = rest * small.cosine[i];
+      float cosine = 1.0f, sine = 1.0f;
+#pragma unroll
+      for (int n = 10; n > 0; n -= 2) {
+        cosine = 1.0f - angle * angle * (1.0f / (n * (n - 1))) * cosine;
+        sine = 1.0f - angle * angle * (1.0f / (n * (n + 1))) * sine;
+      }
+      small.cosine[i] = cosine;
+      small.sine[i] = angle * sine;
     }
     turns = add_angles(turns, small);
   }

@@ -42,12 +42,12 @@ try:
         (_cpu, "e29396544958"),
         (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "d795342172e7"),
+        (_cpu_norm, "c173688df1fd"),
         (_cpu_rows, "4103aa8774f8"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
         (_pythia_70m_data, "c572b089f2cd"),
-        (_rotation, "31e0e729074a"),
+        (_rotation, "e6efc087a5d8"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -117,10 +117,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "pythia_70m.metal", "405a7094536c", _ROWS, lanes=8, axes=1
+            "metal", "pythia_70m.metal", "02b03b034261", _ROWS, lanes=8, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "pythia_70m.cu", "4aaab7b4c5c9", _ROWS, lanes=8, axes=1
+            "cuda", "pythia_70m.cu", "6f59de64c9a5", _ROWS, lanes=8, axes=1
         ),
         "cpu": _cpu.Cpu(
             _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[6, 6, 6, 6]

@@ -2,7 +2,7 @@
 // qwen3 (feca88b3): head_dim=128 max_len=40960 base=1000000.0 layout=half
 //   rotary_dim=128
 // Rebuild: ropegen build qwen3
-// Stamp: 20f9ec58c223
+// Stamp: 16f5a2759ac1
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -117,8 +117,16 @@ __device__ __forceinline__ Turns look_up(const float* table, float position, uin
     Turns small = table_row(table, 769, unit); // The frequencies.
 #pragma unroll
     for (int i = 0; i < width; i++) {
-      small.sine[i] = sinf(rest * small.cosine[i]);
-      small.cosine[i] = cosf(rest * small.cosine[i]);
+      // The angle is within a radian, where six terms of each series are enough.
+      const float angle = rest * small.cosine[i];
+      float cosine = 1.0f, sine = 1.0f;
+#pragma unroll
+      for (int n = 10; n > 0; n -= 2) {
+        cosine = 1.0f - angle * angle * (1.0f / (n * (n - 1))) * cosine;
+        sine = 1.0f - angle * angle * (1.0f / (n * (n + 1))) * sine;
+      }
+      small.cosine[i] = cosine;
+      small.sine[i] = angle * sine;
     }
     turns = add_angles(turns, small);
   }

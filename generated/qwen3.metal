@@ -2,7 +2,7 @@
 // qwen3 (feca88b3): head_dim=128 max_len=40960 base=1000000.0 layout=half
 //   rotary_dim=128
 // Rebuild: ropegen build qwen3
-// Stamp: ebc2911e8aba
+// Stamp: e65af07e7e75
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -115,8 +115,16 @@ METAL_FUNC Turns look_up(const device float* table, float position, uint32_t uni
     Turns small = table_row(table, 769, unit); // The frequencies.
 #pragma clang loop unroll(full)
     for (int i = 0; i < width; i++) {
-      small.sine[i] = metal::precise::sin(rest * small.cosine[i]);
-      small.cosine[i] = metal::precise::cos(rest * small.cosine[i]);
+      // The angle is within a radian, where six terms of each series are enough.
+      const float angle = rest * small.cosine[i];
+      float cosine = 1.0f, sine = 1.0f;
+#pragma clang loop unroll(full)
+      for (int n = 10; n > 0; n -= 2) {
+        cosine = 1.0f - angle * angle * (1.0f / (n * (n - 1))) * cosine;
+        sine = 1.0f - angle * angle * (1.0f / (n * (n + 1))) * sine;
+      }
+      small.cosine[i] = cosine;
+      small.sine[i] = angle * sine;
     }
     turns = add_angles(turns, small);
   }

@@ -42,12 +42,12 @@ try:
         (_cpu, "e29396544958"),
         (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "d795342172e7"),
+        (_cpu_norm, "c173688df1fd"),
         (_cpu_rows, "4103aa8774f8"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
         (_qwen3_data, "d59d89489eb8"),
-        (_rotation, "31e0e729074a"),
+        (_rotation, "e6efc087a5d8"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -115,10 +115,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "qwen3.metal", "ebc2911e8aba", _ROWS, lanes=16, axes=1
+            "metal", "qwen3.metal", "e65af07e7e75", _ROWS, lanes=16, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "qwen3.cu", "20f9ec58c223", _ROWS, lanes=16, axes=1
+            "cuda", "qwen3.cu", "16f5a2759ac1", _ROWS, lanes=16, axes=1
         ),
         "cpu": _cpu.Cpu(
             _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[8, 8, 8]

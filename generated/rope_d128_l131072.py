@@ -42,12 +42,12 @@ try:
         (_cpu, "e29396544958"),
         (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "d795342172e7"),
+        (_cpu_norm, "c173688df1fd"),
         (_cpu_rows, "4103aa8774f8"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
         (_rope_d128_l131072_data, "24f93c912abd"),
-        (_rotation, "31e0e729074a"),
+        (_rotation, "e6efc087a5d8"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -115,10 +115,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "rope_d128_l131072.metal", "94c8dbb7aa2f", _ROWS, lanes=16, axes=1
+            "metal", "rope_d128_l131072.metal", "115260babcb6", _ROWS, lanes=16, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "rope_d128_l131072.cu", "8d1e820ed4b7", _ROWS, lanes=16, axes=1
+            "cuda", "rope_d128_l131072.cu", "d4efa2893d62", _ROWS, lanes=16, axes=1
         ),
         "cpu": _cpu.Cpu(
             _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[9, 8, 7]

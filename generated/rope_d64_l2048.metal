@@ -2,7 +2,7 @@
 // rope_d64_l2048 (ec95d2a1): head_dim=64 max_len=2048 base=10000.0 layout=half
 //   rotary_dim=64
 // Rebuild: ropegen build rope_d64_l2048
-// Stamp: 624f2b1251b5
+// Stamp: 58e6e4625d0f
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -118,8 +118,16 @@ METAL_FUNC Turns look_up(const device float* table, float position, uint32_t uni
     Turns small = table_row(table, 257, unit); // The frequencies.
 #pragma clang loop unroll(full)
     for (int i = 0; i < width; i++) {
-      small.sine[i] = metal::precise::sin(rest * small.cosine[i]);
-      small.cosine[i] = metal::precise::cos(rest * small.cosine[i]);
+      // The angle is within a radian, where six terms of each series are enough.
+      const float angle = rest * small.cosine[i];
+      float cosine = 1.0f, sine = 1.0f;
+#pragma clang loop unroll(full)
+      for (int n = 10; n > 0; n -= 2) {
+        cosine = 1.0f - angle * angle * (1.0f / (n * (n - 1))) * cosine;
+        sine = 1.0f - angle * angle * (1.0f / (n * (n + 1))) * sine;
+      }
+      small.cosine[i] = cosine;
+      small.sine[i] = angle * sine;
     }
     turns = add_angles(turns, small);
   }

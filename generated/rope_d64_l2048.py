@@ -42,12 +42,12 @@ try:
         (_cpu, "e29396544958"),
         (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "d795342172e7"),
+        (_cpu_norm, "c173688df1fd"),
         (_cpu_rows, "4103aa8774f8"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
         (_rope_d64_l2048_data, "9d92feecba36"),
-        (_rotation, "31e0e729074a"),
+        (_rotation, "e6efc087a5d8"),
     ]:
         if _stamp != _file.STAMP:
             raise ImportError(f"{_file.__name__} has another stamp")
@@ -116,10 +116,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "rope_d64_l2048.metal", "624f2b1251b5", _ROWS, lanes=8, axes=1
+            "metal", "rope_d64_l2048.metal", "58e6e4625d0f", _ROWS, lanes=8, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "rope_d64_l2048.cu", "c404f1ce73e6", _ROWS, lanes=8, axes=1
+            "cuda", "rope_d64_l2048.cu", "659fb526e3c9", _ROWS, lanes=8, axes=1
         ),
         "cpu": _cpu.Cpu(
             _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[6, 6, 6, 6]

@@ -41,11 +41,11 @@ try:
         (_cpu, "e29396544958"),
         (_cpu_layouts, "bc88850d160e"),
         (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "d795342172e7"),
+        (_cpu_norm, "c173688df1fd"),
         (_cpu_rows, "4103aa8774f8"),
         (_kernel, "03a9d5cdd5b5"),
         (_modules, "c1e2db0096ab"),
-        (_rotation, "31e0e729074a"),
+        (_rotation, "e6efc087a5d8"),
         (_smollm2_data, "5c73a1cd920e"),
     ]:
         if _stamp != _file.STAMP:
@@ -114,10 +114,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "smollm2.metal", "60159f6386ce", _ROWS, lanes=8, axes=1
+            "metal", "smollm2.metal", "3621d41bad2c", _ROWS, lanes=8, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "smollm2.cu", "15779191cbb3", _ROWS, lanes=8, axes=1
+            "cuda", "smollm2.cu", "187db0ad9294", _ROWS, lanes=8, axes=1
         ),
         "cpu": _cpu.Cpu(
             _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[8, 8, 8]

@@ -26,8 +26,6 @@ inline float simd_sum(float value) {
 inline float abs(float value) { return fabsf(value); }
 
 namespace precise {
-inline float cos(float value) { return cosf(value); }
-inline float sin(float value) { return sinf(value); }
 inline float rsqrt(float value) { return 1.0f / sqrtf(value); }
 } // namespace precise
 

@@ -92,7 +92,8 @@ class Rotation:
     ) -> Any:
         """The rotated x, or a pair. `arrays` are the xs, then any norm weights."""
         if cos_sin is not None:
-            form, where = "cos_sin", cos_sin
+            is_sequence = isinstance(cos_sin, (tuple, list))
+            form, where = "cos_sin", cos_sin if is_sequence and cos_sin else [cos_sin]
         elif positions is not None:
             form, where = "positions", (positions,)
         else:
@@ -111,7 +112,6 @@ class Rotation:
         count, seq_axis, *_ = options
         shapes = {self._shape(x, seq_axis) for x in arrays[:count]}
         place = functools.partial(recent.place, chosen, max(seq for _, seq in shapes))
-        where = where if isinstance(where, tuple | list) and where else [where]
         if form in ("int", "offset") and not isinstance(offset, mx.array):
             key = key if form == "int" else None
             form, where = "int", place(self._checked_int(offset, 1))
@@ -283,7 +283,8 @@ def _from_four_axes(y: mx.array, shape: tuple[int, ...], seq_axis: int) -> mx.ar
 
 def _normalise(x: mx.array, eps: float) -> mx.array:
     # Added up in runs of 16, because one long float32 sum drifts past the error bound.
-    width = x.shape[-1]
-    squares = mx.pad(x * x, [(0, 0)] * 3 + [(0, -width % 16)]) if width % 16 else x * x
-    total = mx.unflatten(squares, -1, (-1, 16)).sum(-1).sum(-1, keepdims=True)
-    return x * mx.rsqrt(total / width + eps)
+    sums = x * x
+    while (count := sums.shape[-1]) > 16:
+        sums = mx.pad(sums, [(0, 0)] * 3 + [(0, -count % 16)]) if count % 16 else sums
+        sums = mx.unflatten(sums, -1, (-1, 16)).sum(-1)
+    return x * mx.rsqrt(sums.sum(-1, keepdims=True) / x.shape[-1] + eps)

@@ -17,8 +17,6 @@ namespace metal {
 float simd_shuffle_xor(float value, ushort mask);
 inline float abs(float value) { return __builtin_fabsf(value); }
 namespace precise {
-float cos(float value);
-float sin(float value);
 float rsqrt(float value);
 }
 } // namespace metal

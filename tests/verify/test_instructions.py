@@ -30,7 +30,7 @@ struct uint3 { uint32_t x, y, z; };
 namespace metal {
 float simd_shuffle_xor(float value, ushort mask);
 inline float abs(float value) { return __builtin_fabsf(value); }
-namespace precise { float rsqrt(float), cos(float), sin(float); }
+namespace precise { float rsqrt(float); }
 }
 """
 

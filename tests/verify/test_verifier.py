@@ -77,7 +77,7 @@ def test_comments_are_no_fault():
         ("mlx", "v.py", 'LAYOUT: Final = "half"', 'LAYOUT: Final = "interleaved"'),
         ("mlx", "v.py", "import mlx.core as mx", "import mlx.core as"),
         ("mlx", "_v_data.py", "    0.1,", "    0.11,"),
-        ("mlx", "_rotation.py", "width + eps", "width"),
+        ("mlx", "_rotation.py", "[-1] + eps", "[-1]"),
         ("mlx", "_rotation.py", "last >= self.limit", "last > self.limit"),
         ("mlx", "_modules.py", "x[..., self.dims :]]", "-x[..., self.dims :]]"),
         ("mlx", "_modules.py", "return q, k", "return k, q"),
