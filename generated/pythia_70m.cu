@@ -2,7 +2,7 @@
 // pythia_70m (0c26c210): head_dim=64 max_len=2048 base=10000.0 layout=half
 //   rotary_dim=16
 // Rebuild: ropegen build pythia_70m
-// Stamp: 6f59de64c9a5
+// Stamp: b896e7672e8a
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -253,9 +253,9 @@ __device__ __forceinline__ void rotate(
       values[i] *= normalise ? inverse_rms * scales[i] : 1.0f;
     }
     if (unit * width < pairs) {
-    const float cos_factor = cos_gain;
+      const float cos_factor = cos_gain;
       const float sin_factor = sin_gain * turns.sign;
-  #pragma unroll
+#pragma unroll
       for (int i = 0; i < width; i++) {
         const int one = i, other = one + width;
         const float a = values[one], b = values[other];

@@ -117,10 +117,10 @@ _ROTATION = _rotation.Rotation(
     inverse_gain=-1.0,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "pythia_70m.metal", "02b03b034261", _ROWS, lanes=8, axes=1
+            "metal", "pythia_70m.metal", "b56ff7b3d4c9", _ROWS, lanes=8, axes=1
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "pythia_70m.cu", "6f59de64c9a5", _ROWS, lanes=8, axes=1
+            "cuda", "pythia_70m.cu", "b896e7672e8a", _ROWS, lanes=8, axes=1
         ),
         "cpu": _cpu.Cpu(
             _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[6, 6, 6, 6]
