@@ -6,7 +6,8 @@ import mlx.core as mx
 import pytest
 from adding import LLAMA, add_keys, added, refusal, variants_in
 
-pytest.importorskip("mlx_lm")
+# Python 3.10 gets an older release, which lacks some of these types.
+pytest.importorskip("mlx_lm", minversion="0.32")
 
 SIZES = {
     "num_hidden_layers": 2,
