@@ -67,7 +67,7 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
     from ropegen.models.flags import Flags
     from ropegen.models.request import Request
 
-    overrides = Flags.from_command_line(flags)
+    overrides = Flags.checked(**flags)
     path = config_path or config.nearest_pyproject() or Path(config.PYPROJECT)
     found = source.load(model)
     request = Request(found.label, overrides, found.folder)

@@ -13,6 +13,7 @@ class Flags(Table):
     rotary_dim: int | None = None
     max_len: int | None = None
     base: float | None = None
+    yarn: float | None = None
     layout: str | None = None
     model_type: str | None = None
     part: str | None = None
@@ -26,10 +27,10 @@ class Flags(Table):
         return any((*given, self.model_type, self.part))
 
     @classmethod
-    def from_command_line(cls, values: dict[str, Any]) -> "Flags":
+    def checked(cls, **values: Any) -> "Flags":
         """Each value is held to the limits of the variant key that it sets."""
         widest = {"head_dim": 1024, "max_len": 1}
         for key in SPEC_KEYS:
-            if values[key] is not None:
+            if values.get(key) is not None:
                 parse(Spec, widest | {key: values[key]}, spell(key))
         return cls(**values)
