@@ -8,11 +8,30 @@ import numpy as np
 from ropegen.bench.contenders import FLOOR, OURS, Call
 from ropegen.bench.matrix import Cell
 from ropegen.config.spec import Spec
+from ropegen.generic import rotate_half
 from ropegen.verify.case import DTYPES, EPS, Case
 from ropegen.verify.oracle import Oracle
 
 CHAIN = "chain"
 GRID_WIDTH = 64
+
+
+def spread(spec: Spec, table: mx.array) -> mx.array:
+    """A table with a value for each pair, as one with a value for each column."""
+    return mx.tile(table, 2) if spec.layout == "half" else mx.repeat(table, 2, -1)
+
+
+def table_helper(spec: Spec, x: mx.array, cos: mx.array, sin: mx.array) -> mx.array:
+    """`x * cos + rotate_half(x) * sin`, as models write it."""
+    head = x[..., : spec.rotary_dim].astype(mx.float32)
+    if spec.layout == "half":
+        partners = rotate_half(head)
+    else:
+        partners = mx.stack([-head[..., 1::2], head[..., ::2]], -1).flatten(-2)
+    y = (head * cos + partners * sin).astype(x.dtype)
+    if spec.rotary_dim == spec.head_dim:
+        return y
+    return mx.concatenate([y, x[..., spec.rotary_dim :]], -1)
 
 
 def axial_contenders(
@@ -37,28 +56,15 @@ def axial_contenders(
     positions = mx.stack(grid)[:, None]
     tables = variant.cos_sin(positions)
     angles = mx.array(Oracle(spec).angles((1, 1, 1), np.array(positions)))
-    # For every column, and ready to broadcast over the heads.
-    spread = mx.tile if spec.layout == "half" else lambda t, n: mx.repeat(t, n, -1)
-    kept = [spread(table, 2)[:, :, None] for table in tables]
+    kept = [spread(spec, table)[:, :, None] for table in tables]
     two = mx.array(2, dtype)
     mx.eval(q, k, weight, tables, angles, kept)
 
     def chain(x: mx.array, angles: mx.array) -> mx.array:
         if is_diffusion:
-            x, (cos, sin) = mx.fast.rms_norm(x, weight, EPS), kept
-        else:
-            cos, sin = (spread(t, 2)[:, :, None] for t in (angles.cos(), angles.sin()))
-        head = x[..., : spec.rotary_dim].astype(mx.float32)
-        if spec.layout == "half":
-            partners = mx.concatenate(
-                [-head[..., spec.pairs :], head[..., : spec.pairs]], -1
-            )
-        else:
-            partners = mx.stack([-head[..., 1::2], head[..., ::2]], -1).flatten(-2)
-        y = (head * cos + partners * sin).astype(x.dtype)
-        if spec.rotary_dim == spec.head_dim:
-            return y
-        return mx.concatenate([y, x[..., spec.rotary_dim :]], -1)
+            return table_helper(spec, mx.fast.rms_norm(x, weight, EPS), *kept)
+        waves = (spread(spec, t)[:, :, None] for t in (angles.cos(), angles.sin()))
+        return table_helper(spec, x, *waves)
 
     def ours(q: mx.array, k: mx.array, _: object) -> Any:
         if is_diffusion:

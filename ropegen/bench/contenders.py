@@ -27,7 +27,8 @@ def contenders(
     calls = {OURS: _ours(cell.entry, variant, keyword, weight)}
     count = 1 if cell.entry == "rope" else 2
     for name, peer in _peers(oracle, keyword, count).items():
-        calls[name] = _as_entry(cell.entry, peer, weight)
+        peer = normed(peer, weight) if cell.entry == "norm_rope_qk" else peer
+        calls[name] = _backward(peer) if cell.entry == "backward" else peer
         if name in (FAST, GENERIC):
             offset_moves = cell.workload.where == "moving offset"
             calls[f"{name}, compiled"] = _compiled(calls[name], offset_moves)
@@ -117,14 +118,12 @@ def _token_by_token(rope: Single) -> Single:
     return at_positions
 
 
-def _as_entry(entry: str, call: Call, weight: mx.array) -> Call:
+def normed(call: Call, weight: mx.array) -> Call:
     def norm(x: mx.array) -> mx.array:
         # Before the transpose, as models do it.
         return mx.fast.rms_norm(x.swapaxes(1, 2), weight, EPS).swapaxes(1, 2)
 
-    if entry == "norm_rope_qk":
-        return lambda q, k, at: call(norm(q), norm(k), at)
-    return _backward(call) if entry == "backward" else call
+    return lambda q, k, at: call(norm(q), norm(k), at)
 
 
 def _backward(call: Call) -> Call:

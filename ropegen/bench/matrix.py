@@ -58,9 +58,11 @@ class Workload:
     width: int = 4096
 
 
+DECODE = Workload("decode", 1, 1, "moving offset")
+PREFILL = Workload("prefill 512", 1, 512, "start")
 WORKLOADS = (
-    Workload("decode", 1, 1, "moving offset"),
-    Workload("prefill 512", 1, 512, "start"),
+    DECODE,
+    PREFILL,
     Workload("decode x16", 16, 1, "moving offset"),
     Workload("decode x8, offsets", 8, 1, "offset vector"),
     Workload("prefill 17", 1, 17, "start"),

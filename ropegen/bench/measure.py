@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,8 +63,8 @@ class Result:
 
 def measure(cell: Cell, variant: Any, spec: Spec) -> Result:
     mx.random.seed(0)
-    places = _places(cell.workload, spec.max_len)
-    first = next(places)
+    at = places(cell.workload, spec.max_len)
+    first = next(at)
     if cell.workload.where == "tables":
         case, calls = axial_contenders(cell, variant, spec)
     else:
@@ -76,22 +76,35 @@ def measure(cell: Cell, variant: Any, spec: Spec) -> Result:
         if name in (OURS, FAST, CHAIN, FLOOR) or errors[name] < MAX_PEER_ERROR
     }
 
+    run = chained if mx.default_device().type == mx.gpu else independent
+    times = timed_rounds(calls, case.inputs, at, run, SECONDS_PER_CELL, MIN_ROUNDS)
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    return Result(cell, medians, errors)
+
+
+def timed_rounds(
+    calls: dict[str, Call],
+    inputs: Arrays,
+    at: Iterator[Where],
+    run: Callable[[Call, Arrays, Where, int], list[Arrays]],
+    seconds: float,
+    least: int,
+) -> dict[str, list[float]]:
+    """The microseconds of one call in each round: `least` rounds, and all that fit."""
     is_gpu = mx.default_device().type == mx.gpu
-    repeats = min(LAYERS, max(1, (2**27 if is_gpu else 2**21) // case.inputs[0].size))
-    run = chained if is_gpu else independent
+    repeats = min(LAYERS, max(1, (2**27 if is_gpu else 2**21) // inputs[0].size))
     times: dict[str, list[float]] = {name: [] for name in calls}
-    order = np.random.default_rng(0)
-    deadline = time.perf_counter() + SECONDS_PER_CELL
-    for rounds, where in enumerate(itertools.islice(places, MAX_ROUNDS)):
-        if rounds >= MIN_ROUNDS and time.perf_counter() > deadline:
+    order, began = np.random.default_rng(0), time.perf_counter()
+    for rounds, where in enumerate(itertools.islice(at, MAX_ROUNDS)):
+        spent = time.perf_counter() - began
+        if rounds >= least and spent + spent / rounds > seconds:
             break
         # Shuffled, so that nobody always inherits the same rival's freed memory.
         for name in order.permutation(list(calls)):
             start = time.perf_counter()
-            mx.eval(run(calls[name], case.inputs, where, repeats))
+            mx.eval(run(calls[name], inputs, where, repeats))
             times[name].append((time.perf_counter() - start) / repeats * 1e6)
-    medians = {name: statistics.median(samples) for name, samples in times.items()}
-    return Result(cell, medians, errors)
+    return times
 
 
 def independent(call: Call, inputs: Arrays, where: Where, repeats: int) -> list[Arrays]:
@@ -111,18 +124,24 @@ def chained(call: Call, inputs: Arrays, where: Where, repeats: int) -> list[Arra
     return [inputs]
 
 
+def text_inputs(workload: Workload, head_dim: int, dtype: mx.Dtype) -> Arrays:
+    """q and k, transposed as models pass them, and a norm weight."""
+    q, k = (
+        mx.random.normal((workload.batch, workload.seq, heads, head_dim))
+        .astype(dtype)
+        .swapaxes(1, 2)
+        for heads in (max(1, workload.width // (n * head_dim)) for n in (1, 4))
+    )
+    weight = mx.random.uniform(0.5, 1.5, (head_dim,)).astype(dtype)
+    mx.eval(q, k, weight)
+    return q, k, weight
+
+
 def _text_contenders(
     cell: Cell, variant: Any, spec: Spec, where: Any
 ) -> tuple[Case, dict[str, Call]]:
-    workload, dtype = cell.workload, DTYPES[cell.dtype]
-    q, k = (
-        mx.random.normal((workload.batch, workload.seq, heads, spec.head_dim))
-        .astype(dtype)
-        .swapaxes(1, 2)
-        for heads in (max(1, workload.width // (n * spec.head_dim)) for n in (1, 4))
-    )
-    weight = mx.random.uniform(0.5, 1.5, (spec.head_dim,)).astype(dtype)
-    mx.eval(q, k, weight)
+    workload = cell.workload
+    q, k, weight = text_inputs(workload, spec.head_dim, DTYPES[cell.dtype])
     case = Case(
         workload.name,
         "gradient" if cell.entry == "backward" else "rope_qk",
@@ -133,7 +152,7 @@ def _text_contenders(
     return case, contenders(cell, variant, Oracle(spec), weight)
 
 
-def _places(workload: Workload, max_len: int) -> Iterator[Where]:
+def places(workload: Workload, max_len: int) -> Iterator[Where]:
     random = np.random.default_rng(0)
     limit = min(max_len, 2 * FIRST_DECODED)
     for step in itertools.count():

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ropegen.cache import cached_variant
 from ropegen.config.spec import POSITION_LIMIT, Spec
-from ropegen.patching.cache import cached_variant
 from ropegen.patching.reading.modules import Reading
 from ropegen.patching.runtime.calls import Binding, Guarded
 from ropegen.patching.verdicts import LeftAlone

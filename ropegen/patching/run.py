@@ -91,7 +91,7 @@ def _patch_once(model: Any, quiet: bool) -> None:
 
 def summarise(report: "PatchReport") -> str:
     """What a patch did, on one line."""
-    from ropegen.patching.cache import best_backend
+    from ropegen.cache import best_backend
     from ropegen.patching.patch import first_reason
 
     fused, blocks = len(report.fused), len(report.fused) + len(report.unfused)

@@ -17,7 +17,7 @@ import mlx_lm
 import numpy as np
 import pytest
 
-from ropegen.patching.cache import best_backend
+from ropegen.cache import best_backend
 
 RUN = [sys.executable, "-m", "ropegen", "run"]
 STOCK = [sys.executable, "-m", "mlx_lm"]
