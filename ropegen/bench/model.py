@@ -19,8 +19,8 @@ from rich.table import Column, Table
 
 from ropegen.bench.report import device_name
 from ropegen.errors import InputError, VerificationError
+from ropegen.load_hooks import summarise
 from ropegen.patching.patch import patch
-from ropegen.patching.run import summarise
 from ropegen.verify.host.dispatch import launches
 
 # Prose, since on random tokens a model magnifies rounding as it never does in use.

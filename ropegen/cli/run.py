@@ -30,7 +30,7 @@ def run(program: str, arguments: tuple[str, ...]) -> None:
     PROGRAM is a Python script, a module, or an installed command such as
     mlx_lm.server. Everything after it is its own.
     """
-    from ropegen.patching.run import patch_on_load
+    from ropegen.load_hooks import patch_on_load
 
     patch_on_load()
     start = _find(program)

@@ -1,0 +1,97 @@
+"""The one comparison of a port's measured rotation with a spec."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ropegen.config.scalings import Dynamic, LongRope
+from ropegen.config.spec import Spec
+from ropegen.emit.frequencies import frequencies, pair_axes
+from ropegen.ports.measuring import ANGLE_NOISE, Floats, Rotation, noise
+
+
+@dataclass(frozen=True)
+class Difference:
+    # "layout", "rotated width", "base", "scaling", "attention factor", "position axes"
+    # or "softmax scale".
+    what: str
+    port: str
+    checkpoint: str
+
+    def __str__(self) -> str:
+        return f"the {self.what} is {self.port} there and {self.checkpoint} here"
+
+
+def differences(rotation: Rotation, spec: Spec) -> list[Difference]:
+    """How they differ within `spec.max_len` tokens. M-RoPE run on one axis does not."""
+    found = []
+    if rotation.layout != spec.layout and spec.pairs > 1:
+        found.append(Difference("layout", rotation.layout, spec.layout))
+    if rotation.rotary_dim != spec.rotary_dim:
+        widths = map(str, (rotation.rotary_dim, spec.rotary_dim))
+        return [*found, Difference("rotated width", *widths)]
+    if not _has_frequencies(rotation, spec):
+        found += _frequency_differences(rotation, spec)
+    factors = rotation.attention_factor, float(frequencies(spec).attention_factor)
+    if not is_close(*factors):
+        found.append(Difference("attention factor", *(f"{f:.5g}" for f in factors)))
+    axes = rotation.pair_axes or (), tuple(pair_axes(spec))
+    if axes[0] and spec.axes > 1 and axes[0] != axes[1]:
+        found.append(Difference("position axes", *("".join(map(str, a)) for a in axes)))
+    return found
+
+
+def is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=ANGLE_NOISE)
+
+
+def inv_freq(spec: Spec) -> Floats:
+    return np.array(frequencies(spec).inv_freq, float)
+
+
+def ladder_base(inv_freq: Floats) -> float | None:
+    """The base, to four digits, if each frequency is the same share of the one before."""
+    if len(inv_freq) < 2 or (inv_freq <= 0).any():
+        return None
+    steps = np.log(inv_freq[:-1] / inv_freq[1:])
+    is_even = np.ptp(steps) < 0.01 * abs(steps.mean())
+    return float(f"{np.exp(steps.mean() * len(inv_freq)):.4g}") if is_even else None
+
+
+def _has_frequencies(rotation: Rotation, spec: Spec) -> bool:
+    """A port may keep the spec's frequencies, or choose them for each text's length."""
+    is_inside = rotation.positions < max(spec.max_len, 2)
+    positions, turns = rotation.positions[is_inside], rotation.turns[is_inside]
+    choices = [inv_freq(spec)]
+    if isinstance(spec.scaling, Dynamic | LongRope):
+        by_length = (spec.model_copy(update={"max_len": int(p) + 1}) for p in positions)
+        choices.append(np.array(list(map(inv_freq, by_length))))
+    return any(
+        (abs(np.angle(turns * np.exp(-1j * angles))) <= noise(angles)).all()
+        for angles in (positions[:, None] * choice for choice in choices)
+    )
+
+
+def _frequency_differences(rotation: Rotation, spec: Spec) -> list[Difference]:
+    theirs, ours = rotation.inv_freq, inv_freq(spec)
+    scaling = spec.scaling and describe_scaling(spec)
+    found = []
+    if (base := ladder_base(theirs)) and spec.inv_freq is None:
+        if not math.isclose(base, spec.base, rel_tol=1e-3):
+            found.append(Difference("base", f"{base:.10g}", f"{spec.base:.10g}"))
+        stretch = f"linear by {1 / theirs[0]:.4g}"
+        their_scaling = "none" if is_close(theirs[0], 1) else stretch
+        if their_scaling != (scaling or "none"):
+            found.append(Difference("scaling", their_scaling, scaling or "none"))
+    if found:
+        return found
+    pair = abs(np.log(abs(theirs / ours.clip(1e-30)).clip(1e-30)) * (ours > 0)).argmax()
+    values = (f"{each[pair]:.4g}" for each in (theirs, ours))
+    return [Difference(f"frequency of pair {pair}", *values)]
+
+
+def describe_scaling(spec: Spec) -> str:
+    assert spec.scaling
+    factor = f" by {spec.scaling.factor:.4g}" if spec.scaling.factor else ""
+    return spec.scaling.rope_type + factor
