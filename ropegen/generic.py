@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
@@ -40,21 +40,21 @@ class _Cache:
 class RotaryEmbedding(FrozenFrequencies):
     """Rotates `q` and `k`, each `(..., seq, dim)`. Half inputs give float32 results.
 
-    `inv_freq` replaces `base`. `pair_axes` gives each pair's axis in positions of shape
-    `(axes, batch, seq)`. The other options are those of a variant.
+    `base` is 10000 unless it, or `inv_freq` in its place, is given. `pair_axes` gives
+    each pair's axis in positions of shape `(axes, batch, seq)`. The other options are
+    those of a variant.
     """
 
     def __init__(
         self,
         dim: int,
-        *_: Any,
-        base: float = 10000.0,
+        *,
+        base: float | None = None,
         inv_freq: Sequence[float] | mx.array | None = None,
         layout: str = "half",
         rotary_dim: int | None = None,
         attention_factor: float = 1.0,
         pair_axes: Sequence[int] | None = None,
-        **__: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.dim = dim
@@ -65,12 +65,16 @@ class RotaryEmbedding(FrozenFrequencies):
             )
         if layout not in ("half", "interleaved"):
             raise ValueError(f"layout must be 'half' or 'interleaved', not {layout!r}")
+        if base is not None and inv_freq is not None:
+            raise ValueError("inv_freq replaces base; give one of them")
         if inv_freq is None:
+            base = 10000.0 if base is None else base
             inv_freq = [base ** (-column / width) for column in range(0, width, 2)]
-        if len(inv_freq) != width // 2:
-            raise ValueError(
-                f"inv_freq needs {width // 2} entries, not {len(inv_freq)}"
-            )
+        for name, values in {"inv_freq": inv_freq, "pair_axes": pair_axes}.items():
+            if values is not None and len(values) != width // 2:
+                raise ValueError(
+                    f"{name} needs {width // 2} entries, not {len(values)}"
+                )
         self.layout, self.attention_factor = layout, attention_factor
         self._pair_axes = mx.array(list(pair_axes)) if pair_axes else None
         self.inv_freq = mx.array(inv_freq, mx.float32)  # type: ignore[arg-type]

@@ -24,9 +24,21 @@ def test_tables_are_cut_to_the_input():
 def test_a_value_worked_out_by_hand():
     x = mx.array([[0.0] * 4, [1.0, 1.0, 0.0, 0.0]])
     expected = [math.cos(1), math.cos(0.01), math.sin(1), math.sin(0.01)]
-    assert RotaryEmbedding(4, "ignored", also="ignored")(x, x)[0][
-        1
-    ].tolist() == pytest.approx(expected)
+    assert RotaryEmbedding(4)(x, x)[0][1].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "cause"),
+    [
+        ([5e5], {}, "positional"),
+        ([], {"theta": 5e5}, "theta"),
+        ([], {"base": 5e5, "inv_freq": [1, 0.1]}, "inv_freq replaces base"),
+        ([], {"pair_axes": [1]}, "pair_axes needs 2 entries"),
+    ],
+)
+def test_no_argument_is_ignored(arguments, options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        RotaryEmbedding(4, *arguments, **options)
 
 
 @pytest.mark.parametrize("layout", ["half", "interleaved"])
