@@ -1,11 +1,15 @@
 """ropegen and its output, installed as users install them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+import tomli
+from packaging.requirements import Requirement
+from packaging.version import Version
 from support import ROOT, SHAPES, SPECS, render
 
 USER_PROJECT = """\
@@ -101,6 +105,20 @@ def test_the_output_passes_a_users_checks(tmp_path, settings):
         "mypy --strict",
     ):
         run(sys.executable, "-m", *tool.split(), "gen", cwd=tmp_path)
+
+
+def test_the_oldest_releases_that_ci_tries_are_the_declared_ones():
+    project = tomli.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    declared = [*project["dependencies"], *project["optional-dependencies"]["test"]]
+    declared += project["optional-dependencies"]["hf"]
+    pins = re.findall(r"(?m)^(\S+)==(\S+)", (ROOT / ".ci/lowest.txt").read_text())
+    floors = {
+        (requirement.name, Version(clause.version))
+        for requirement in map(Requirement, declared)
+        for clause in requirement.specifier
+        if clause.operator == ">=" and requirement.name in dict(pins)
+    }
+    assert floors == {(name, Version(version)) for name, version in pins}
 
 
 def test_shell_completion():
