@@ -4,18 +4,19 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import mlx.core as mx
 
 from ._backend import Backend
+from ._call import Arrays, Call, Variant
 from ._cpu_layouts import Half, Interleaved, Layout
 from ._cpu_loops import is_slow_cast, is_traced
 from ._cpu_norm import rms_norm
 from ._cpu_rows import RowFinder
-from ._rotation import Arrays, Call, Pair, Rotate
+from ._plain import rotate_plainly
 
-STAMP = "e29396544958"
+STAMP = "30d591b39497"
 
 # In elements. Past this, a replay would fuse a norm's loops, which are quicker apart.
 _MAX_TRACED_NORM = 2**17
@@ -30,19 +31,22 @@ _SECOND_STREAM = mx.new_thread_local_stream(mx.cpu)
 
 
 class _Loops(Backend):
-    def __init__(self, layout: Layout, finder: RowFinder) -> None:
+    def __init__(self, variant: Variant, layout: Layout, finder: RowFinder) -> None:
+        super().__init__(variant)
         self._layout, self._finder = layout, finder
 
     def is_default(self) -> bool:
         return mx.default_device().type == mx.cpu
 
     def forward(self, call: Call) -> Arrays:
-        rows = self._layout.with_gain(self._rows_for(call), call.gain)
+        if self.variant.is_wide(call.place):
+            return rotate_plainly(self.variant, call)
+        rows = self._layout.with_gain(self._rows_for(call), call.gain, call.is_reversed)
         pairs = list(itertools.zip_longest(call.xs, call.weights))
         seq, is_long = call.xs[0].shape[2], call.xs[0].size >= _OUT_OF_CACHE
         # Models pass transposed (batch, seq, heads, dim) arrays. Walk a large one in
         # that order, which also keeps each row in cache while its heads use it.
-        if seq == 1 or not (is_long or call.seq_axis not in (-2, 2)):
+        if seq == 1 or not (is_long or call.is_tokens_first):
             return [self._rotate(x, weight, rows, call) for x, weight in pairs]
         rows = [r.swapaxes(1, 2) for r in rows]
         outputs = []
@@ -56,7 +60,7 @@ class _Loops(Backend):
         return [y.swapaxes(1, 2) for y in outputs]
 
     def _rows_for(self, call: Call) -> Arrays:
-        return call.rows or self._finder.find(call.where, call.xs[0].shape[2])
+        return call.rows or self._finder.find(call.place, call.xs[0].shape[2])
 
     def _rotate_in_parts(
         self, x: mx.array, weight: mx.array | None, rows: Arrays, call: Call
@@ -87,33 +91,31 @@ class Cpu(_Loops):
 
     def __init__(
         self,
+        variant: Variant,
         table: mx.array,
-        look_up: Callable[[mx.array], Pair],
-        head_dim: int,
-        layout: str,
-        limit: int,
         digit_bits: Sequence[int],
-        shares: mx.array | None = None,
+        pair_axes: Sequence[int] = (),
     ) -> None:
-        kind = Half if layout == "half" else Interleaved
-        fused, unfused = (kind(head_dim, table.shape[1], f) for f in (True, False))
-        finder = RowFinder(table, look_up, limit, digit_bits, shares, fused.prepare)
-        super().__init__(fused, finder)
-        self._unfused = _Loops(unfused, finder)
+        kind = Half if variant.layout == "half" else Interleaved
+        fused = kind(variant.head_dim, variant.pairs, is_fused=True)
+        unfused = kind(variant.head_dim, variant.pairs, is_fused=False)
+        finder = RowFinder(variant, table, digit_bits, pair_axes, fused.prepare)
+        super().__init__(variant, fused, finder)
+        self._unfused = _Loops(variant, unfused, finder)
 
-    def is_worth_a_trace(self, arrays: Arrays) -> bool:
-        is_large_norm = len(arrays) > 2 and arrays[0].size >= _MAX_TRACED_NORM
-        return not (is_large_norm or is_traced(arrays[0]))
+    def is_worth_a_replay(self, x: mx.array, has_norm: bool) -> bool:
+        return not (has_norm and x.size >= _MAX_TRACED_NORM)
 
     def rows(self, offset: int, seq: int) -> Arrays:
         return self._finder.run_from(offset, seq) if 0 < seq <= _MAX_KEPT else ()
 
-    def rotate(self, plain: Rotate, call: Call) -> Arrays:
-        # Here, so that the gradient finds them ready.
-        call = call._replace(rows=self._rows_for(call))
+    def rotate(self, call: Call) -> Arrays:
+        if not self.variant.is_wide(call.place):
+            # Here, so that the gradient finds them ready.
+            call = call._replace(rows=self._rows_for(call))
         if is_traced(call.xs[0]):
-            return self._unfused.rotate(plain, call)
-        return super().rotate(plain, call)
+            return self._unfused.rotate(call)
+        return super().rotate(call)
 
-    def pull_back(self, plain: Rotate, call: Call, seeds: Arrays) -> Arrays:
-        return self._unfused.pull_back(plain, call, seeds)
+    def pull_back(self, call: Call, seeds: Arrays) -> Arrays:
+        return self._unfused.pull_back(call, seeds)

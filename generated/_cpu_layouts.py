@@ -9,10 +9,10 @@ import abc
 
 import mlx.core as mx
 
+from ._call import Arrays
 from ._cpu_loops import fused, is_slow_cast, narrow, widen
-from ._rotation import Arrays
 
-STAMP = "bc88850d160e"
+STAMP = "d3cc1bdd8404"
 
 # In elements. From here on, a faster inner loop is worth a few more operations.
 _LARGE = 2**14
@@ -32,12 +32,12 @@ class Layout(abc.ABC):
         """
         return [turns]
 
-    def with_gain(self, rows: Arrays, gain: float) -> Arrays:
-        if gain == 1:
+    def with_gain(self, rows: Arrays, gain: float, is_reversed: bool) -> Arrays:
+        if gain == 1 and not is_reversed:
             return rows
-        turns = rows[0].conj() if gain < 0 else rows[0]
-        if gain != -1:
-            turns = (turns.view(mx.float32) * abs(gain)).view(mx.complex64)
+        turns = rows[0].conj() if is_reversed else rows[0]
+        if gain != 1:
+            turns = (turns.view(mx.float32) * gain).view(mx.complex64)
         return self.prepare(turns)
 
     def apply(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
@@ -85,9 +85,9 @@ class Half(Layout):
         waves = _waves(*self._shares, *parts)
         return [turns, waves[..., 1:, :], waves[..., :2, :]]
 
-    def with_gain(self, rows: Arrays, gain: float) -> Arrays:
-        if gain != -1:
-            return super().with_gain(rows, gain)
+    def with_gain(self, rows: Arrays, gain: float, is_reversed: bool) -> Arrays:
+        if gain != 1 or not is_reversed:
+            return super().with_gain(rows, gain, is_reversed)
         return [rows[0].conj(), rows[2][..., ::-1, :], rows[1][..., ::-1, :]]
 
     def apply(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
@@ -119,8 +119,8 @@ class Half(Layout):
 class Interleaved(Layout):
     """Neighbouring columns already lie in memory as complex numbers."""
 
-    def with_gain(self, rows: Arrays, gain: float) -> Arrays:
-        (turns,) = super().with_gain(rows, gain)
+    def with_gain(self, rows: Arrays, gain: float, is_reversed: bool) -> Arrays:
+        (turns,) = super().with_gain(rows, gain, is_reversed)
         if self.is_fused:
             return [turns]
         cos, sin = turns.real, turns.imag

@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
+from ._call import Arrays, Offsets, Place, Tables, Variant
 from ._cpu_loops import fused
-from ._rotation import Arrays, Pair
 
-STAMP = "4103aa8774f8"
+STAMP = "5f06afaa0e77"
 
 # Decoding walks forward, so look up this many positions at a time.
 _WINDOW = 128
@@ -27,17 +27,18 @@ _FEW_PAIRS = 1024
 class RowFinder:
     def __init__(
         self,
+        variant: Variant,
         table: mx.array,
-        look_up: Callable[[mx.array], Pair],
-        limit: int,
         digit_bits: Sequence[int],
-        shares: mx.array | None,
+        pair_axes: Sequence[int],
         prepare: Callable[..., Arrays],
     ) -> None:
-        self._look_up, self._prepare, self._pairs = look_up, prepare, table.shape[1]
-        self._shares = [] if shares is None else list(shares)
-        # A negative position reads the second half.
-        self._table = mx.concatenate([table, table.conj()])[:, None, None]
+        self._look_up, self._pairs = variant.look_up, variant.pairs
+        self._stored, self._prepare = table, prepare
+        self._shares = [
+            mx.array([[[float(owner == axis) for owner in pair_axes]]])
+            for axis in range(variant.axes)
+        ]
         low = digit_bits[:-1]
         fields = (
             itertools.accumulate(low, initial=0),
@@ -45,23 +46,30 @@ class RowFinder:
             itertools.accumulate((2**bits for bits in low), initial=0),
         )
         self._fields = [mx.array([[value] for value in field]) for field in fields]
-        self._fields += [mx.array(len(table)), mx.array(float(limit))]
-        # A lazy array cannot be used from another thread.
-        mx.eval(self._table, self._shares)
+        self._fields += [mx.array(len(table)), mx.array(float(variant.limit))]
         self._thread = threading.local()
 
-    def find(self, where: Arrays, seq: int) -> Arrays:
+    @functools.cached_property
+    def _table(self) -> mx.array:
+        """Made on first use: a process that has evaluated anything cannot fork."""
+        table = self._stored.view(mx.complex64)
+        # A negative position reads the second half.
+        table = mx.concatenate([table, table.conj()])[:, None, None]
+        mx.eval(table)  # A lazy array cannot be used from another thread.
+        return table
+
+    def find(self, place: Place, seq: int) -> Arrays:
         """The prepared rows for a call."""
-        if mx.issubdtype(where[0].dtype, mx.integer):
-            return self._prepare(self._turns(where[0], seq))
-        tables = where if where[1:] else self._look_up(where[0])
+        if mx.issubdtype(place[0].dtype, mx.integer):
+            return self._prepare(self._turns(place[0], seq))
+        tables = place if isinstance(place, Tables) else self._look_up(place[0])
         cos, sin = (table[:, None] for table in tables)
         return self._prepare(_to_complex(cos, sin), cos, sin)
 
     def run_from(self, start: int, seq: int) -> Arrays:
         """The prepared rows of consecutive positions."""
         if seq >= _WINDOW:
-            return self.find([mx.array([start])], seq)
+            return self.find(Offsets(mx.array([start])), seq)
         first, window = getattr(self._thread, "window", (0, None))
         if window is None or not first <= start <= first + _WINDOW - seq:
             first, window = start, self._turns(mx.array([start]), _WINDOW)
@@ -69,8 +77,10 @@ class RowFinder:
         return self._prepare(window[:, :, start - first : start - first + seq])
 
     def _turns(self, at: mx.array, seq: int) -> mx.array:
-        if at.ndim == 1:
-            turns = self._find(at[:, None] + mx.arange(seq) if seq > 1 else at)
+        if at.ndim <= 1:
+            turns = self._find(
+                at.reshape(at.size, 1) + mx.arange(seq) if seq > 1 else at
+            )
         elif len(at) == 1:
             turns = self._find(at)
         else:

@@ -4,7 +4,36 @@
 # Rebuild: ropegen build esm2
 """The precomputed numbers of `esm2`. This file is @generated."""
 
-STAMP = "f938478fbe0e"
+import base64
+import importlib
+
+STAMP = "270a0bb036db"
+
+# The shared files that were verified with these numbers, and the stamp of each.
+SHARED = {
+    "_arguments": "7fcd82efef77",
+    "_backend": "1e02ec0b071a",
+    "_call": "19da102dcde6",
+    "_cpu": "30d591b39497",
+    "_cpu_layouts": "d3cc1bdd8404",
+    "_cpu_loops": "24c4a81d4e63",
+    "_cpu_norm": "cf2fffaf5440",
+    "_cpu_rows": "5f06afaa0e77",
+    "_kernel": "ed1adcbb4692",
+    "_modules": "71ecf9c0b84b",
+    "_plain": "eab2a656aed5",
+    "_replay": "2d44bb17f44d",
+    "_rotation": "3520f3bb8cd1",
+}
+try:
+    for _file, _stamp in SHARED.items():
+        if _stamp != importlib.import_module(f".{_file}", __package__).STAMP:
+            raise ImportError(f"{_file}.py has another stamp")
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"{__name__} and the files that it needs are from different builds; "
+        "run `ropegen build`, and start this program again"
+    ) from error
 
 INV_FREQ = [
     1.0,
@@ -17,9 +46,9 @@ INV_FREQ = [
     0.0003161430358886719,
 ]
 
-# Base64 of rows of 8 little-endian float32 (cos, sin): 64 + 64 + 64 + 64 for a
+# Rows of 8 little-endian float32 (cos, sin): 64 + 64 + 64 + 64 for a
 # position's digits, one of NaN, and last one of (frequency, 0).
-ROWS = """
+ROWS = base64.b64decode("""
 AACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAEBRCj+kalc/wU9zPxAxnz7BuH4/umjMPUDffz96egE9ufx/P03fIzys/38/6T9PO/j/fz//H4M6//9/PwDApTkzEdW+t8doPwKBTj8qTRc/R+Z6P25jSz4HfX8/6mmBPePyfz803aM8sP5/P6U/zzve/38/+h8DO/3/fz//vyU6JnB9v8OBED7UORU/PAJQP1qSdD9BRZc+btl+P3n1wT2A4n8/j8b1PA39fz9nbxs8tP9/P+2vRDv4/38//p94OjBVJ7/PvUG/g0+aPq8YdD8lzWs/DVbHPqH0fT+0JwE+jst/P8/UIz3C+n8/lj5PPHr/fz/pH4M78/9/P/2/pTosPJE+EHx1v/sRJLy3/H8/Fq1gPzlp9T7Yznw/nzMhPhCufz8lwkw9z/d/P56GgTwu/38/0+ejO+v/fz/6L886uM11P4wPj76GDqS+lIByP51OUz98hBA/YGh7P0sWQT4Fin8/PKp1PTT0fz+dbZs80v5/P7OvxDvi/38/9p/4Or3/QD9GMCg/nlwZv3z6TD/p00M/4uIkP5PBeT+Px2A+b19/PwRGjz3x738/NVS1PGX+fz+Fd+U71/9/P/gHETv2/RS+lUZ9Px9+Ub+qIhM/jWQyP7ubNz/f2nc/qB+APk8ufz8/s6M9B+t/P1c6zzzn/X8/pB8DPMr/fz/0vyU71T9pvzIB0z5Y23S/AWqVPhwtHz8pf0g/v7R1P7+6jz6l9n4/SRy4PXXlfz/xH+k8WP1/P32DEzy8/38/8Hc6O2TNVr/4RAu/2/J/v+APpLy3Xgo//2FXP8FPcz8QMZ8+dLh+P5uAzD08338/eYIBPbj8fz9N5yM8rP9/P+kvTztyBZE7XP9/vy6rcb/G56i+H13oPi4eZD+BrHA/pX6uPr1zfj+x3+A9Wth/P6V0Dj0I/H8/Eks0PJv/fz/i52M7
 0AZYP9hcCb+ybku/IWgbv76quT4nk24/rMttP5SfvT6BKH4/BDn1PdHQfz9zZhs9R/t/P8quRDyH/38/2Z94O29OaD8iINc+uAcRv6D0Ur+wHYk+L6Z2P/+taj//j8w+xNZ9PwjGBD6gyH8/3FcoPXX6fz92ElU8cv9/P+erhjvXBAw+cph9P6iAkL64l3W/KWQuPp9CfD9FVGc/EkzbPoZ+fT8n7A4+yL9/P9ZINT2T+X8/FHZlPFz/fz/hB5E76HpCv0R5Jj+MEvY8beJ/vy+ekT0hWn8/W79jPwjQ6T7KH30/ng4ZPki2fz9ZOUI9n/h/P6PZdTxD/38/2mObOywpdb8QaJO+sLytPpPPcL/7AOy8zOR/PyrwXz8qGPg+krp8PygtIz4grH8/XSlPPZv3fz+RHoM8Kf9/P9K/pTs24oy+JR52v6dvHT+v3Um/6oMDvj7hfT+t51s/aRADP+FOfD+FRy0+UaF/P9kYXD2G9n8/SFCLPA7/fz/IG7A7hAopP7NAQL+4ZVQ/DukOv3k3aL6eVHk/66ZXPzTzCT+73Hs/cl03PtqVfz/GB2k9YPV/P/aBkzzw/n8/vne6O78bfT9peRk+yk12P5qTi76sTKW+i0pyP/suUz+yshA/IWR7P61uQT68iX8/GfZ1PSn0fz+as5s80f5/P7LTxDsi8NA+yLZpP27Lfz90ByQ9/9bUvgfVaD8CgU4/Kk0XPxblej/zeks+9nx/P+VxgT3i8n8/M+WjPLH+fz+mL887/DcMvxAvVj/J7W8/JY2yPpYgAb8/DF0/M55JP+zAHT+fX3o/A4JVPolvfz9q6Ic9ivF/P8IWrDyO/n8/l4vZO2/9f78VBRG8fUdIPyNzHz+Lixa/VA5PP8yHRD9QDCQ/vtN5P5yDXz51YX8/lV6OPSHwfz9GSLQ8av5/P4jn4zu/Zwi/56FYv7jGDD9b0VU/nnUqvwz/Pj8dPz8/ui0qP3dBeT97f2k+uVJ/P2PUlD2n7n8/vnm8PET+fz92Q+47
 /i3ZPvzTZ7/2ooY+iv12P+OrPL93By0/fsU5P5ojMD/PqHg/X3VzPlZDfz/PSZs9HO1/PyqrxDwd/n8/ZJ/4O3i/fT84hwe+awFNvd2tfz/N/0y/glUZP1YcND9n7DU/xwl4PwdlfT5LM38/1b6hPYHrfz+I3Mw89P1/P6h9ATyBnCU/CDdDPwNZt77XBW8/m0dbv4obBD8YRS4/qIY7P2Zkdz8Zp4M+mSJ/P3IzqD3V6X8/2Q3VPMn9fz+dqwY8OJOVvg7VdD+GciG/J6xGP8xeZ7+jH9s+REEoP+3wQD+uuHY/T5iIPkARfz+gp649GOh/Px0/3Tyd/X8/kdkLPFdtdr8qtIo+gTdXv8WgCj92JnG/+9erPmISIj/UKUY/pQZ2PwaGjT5A/34/XBu1PUrmfz9RcOU8b/1/P4QHETyzgD+/6eMpv/Kmd7/droE+mYV4v/ixdT4Huhs/BzBLP09OdT8ccJI+mOx+P6GOuz1s5H8/d6HtPD/9fz92NRY8GPQdPqTvfL+8iX+/H/Z1vVtpfb/VPxE+1DkVPzwCUD+xj3Q/c1aXPkrZfj9rAcI9feJ/P43S9TwN/X8/Z2MbPI4saj8G3s6+whduvy0gvL49xX+/Y2ktPXOTDj84n1Q/z8pzP+k4nD5VxX4/tnPIPX3gfz+TA/482vx/P1iRIDyqj1U/TSoNP7cLRb/FbSO/N5N/v+fna72WyAc/zAVZP6//cj9gF6E+uLB+P37lzj1s3n8/RBoDPaX8fz9HvyU8t4ZZvDn6fz9Cdwi/IZhYv8jTfL+FtyC++9oAP9k0XT9VLnI/tvGlPnWbfj++VtU9Stx/P7YyBz1v/H8/Ne0qPOc7Wb/3cQc/4W55vv5JeL/3jXe/Fm2Cvs6Y8z5MK2E/yFZxP8zHqj6LhX4/csfbPRjafz8gSws9N/x/PyIbMDxfWGe/wjrbvkFyjz0MX3+/P89vv/Yws75TPeU+IuhkPw15cD+Cma8++m5+P5Y34j3V138/gGMPPf37fz8OSTU8
@@ -42,4 +71,4 @@ q8beviV/Zj+sbEK+4Vd7P3V8yD63jms/Yh3xPgfWYb+YHKW+vVJyPzsJdb/nO5S+2TY4vtDSe78NgW6/
 xHJ+v/4l4T0fzWC/wvP0PpY5OT7zxnu/RD9MvXmuf79vGXU/ndCTvl5a2j5njWe/TulevxjE+742gAc/BDNZv+/pfz/4ktS8LVHTPrstaT8HmVk/KNwGv3bU1D6b1Wi/BshEvVO0fz9oIXY9kol/v+SV2r5cf2c/e9Z7P47mNz7UkH+/13luvctMcD8yi7C+LxV2P8YgjT4Ur0k/V6sdv/HfbL/CLcK+aDihvjX6cr/b2W4/vD24PjUPSD4XEXs/GGh9PyJjET7F0Yy+fyB2vz8i4j6CrWU/Z6J7P61NPL4otCo/Kcc+v0ITJb8kq0O/buqUPsXudL+Y/la/9/gKP6Jzeb8NIGa+zqB6v1OsUD57Try+mw5uP+QKdT/sMJQ+zHD1PgSrYD+17mG/1MDwvtC1eb9HmGG+12NQv2mxFL+iunM/vp2cPl2VBj6Dx30/95Rvv8BntD67Yzc/H54yPzPFfL/pJCI+fnp+v2r03r0vKBi+eCh9Py/wdT7AgXi/eEdsv1UPxb5FkH8/RRNvva3GY79/s+m+yw6hPhsBcz/0QTk+kcZ7v4Ohdr9IP4k+C0J/P13Rmz20rn0/xXkJvqgnYz9uG+w+W+J1PJ/4f7+594S+YDd3v+W0Ib6vyXw/bcxdP8Kq/z4Sg0u/cU0bP6u+Tzus/3+/qMf6PmcwXz/Ba1i/mL0IvwAAf7/X17S93XAKP1VWV79fTBi/E8VNPy6jQr8sSiY/z0kDv23FWz9XYH+/S96OPXNQIb/Tx0Y/OidMP2d1Gj8C/SS+v6d8PziCfD9viii+0fJlv9MH4T4lR7e+RAlvv68nIb5Sz3w/57sRPuhkfT/AOHS/CYSZvlVwPr8BFSu/GPN4P5Wqbj6920g/ObgeP97tf78KsMC8ROt/P7EPzrzz42E+ibF5PxAQej8AQlu+ZbqUvfVSf7/0Xy8/O346P4eHmz4o53O/VBmLPapofz8JZ2C/FGn2vrUAn76pV3M/XSgRPyveUj+dzpG+W2Z1v9OGZj/fpt6+
 axEfvyKVSL/kim2/S+O+vqZ+Mb8Eejg/1XMOv2i0VL8RwUq/ZEocv1gVVT+s4g0/JG5vv3o1tT5raDw/7FAtP0+iDT8lQFU/1jfhvhDnZT+u43+/Os7wvF/y473NaH6/wBZXP5HTCr8UiXo/UHJSPlSl1z6NL2g/FHm3vrD/bj+BZPa+SmhgvzcGXT/oKgE/41gmv5uWQr+KvLc+u/JuvyOsaz63IHk/Zyh8P8a+ML54tF8/O+/4vj78f79+eC88ZcXPPlP5aT/IBxE/lfRSvzh3AT4Z8n2/RpY/P5TLKb80fX6/6y3eve23WT9Aqga/53IMv3MIVr88q8G+pvpsv1ytp77k4XG/D8BHv6scIL+i1lE/U6QSv5BBeD/79Hm+MYjePjuOZr+CJBg/juJNv604S7++rhs/Cac4P9BPMb9Dynw+phN4P8VULr8WeDs/oph5P6yaYz5ZJHk/sW5rPhQVND+W8zU/7Z2BPimpd79eFio/5FM/P7TbaD/GudQ+NG8ovluDfL+bLS4/eZw7PzsY+z7AGV8/qgtCP+H6Jj80sWe/Q8LZPmBa/r2aBH6/TWoyPyWWN7+q41G956l/PyjFpT32KH8/euFHP/HyH78Qy6G+1eFyP6+xvj7ZlG0/MSXJvSXDfr8Ss/e+Iwxgv6wbRL+DjSS/iIVyvzrxoz5eGlA7q/9/v7jbEL/aElO/yj9qv9mGzj46Nca9Wsx+P5KBeD8V83U+fDFGvwUJIr9r0BW/4ZVPP+uIJb+kR0O/AruyvfUFfz8rIV2/vvwAP/rdab9nQNC+9FQLvwbDVj88Cg2/2KRVP1UxdL8ys5m+IPVZPxxHBj9fKfE+09Jhv3nYLj6XPXy/zdfgPo/+ZT+WAKC+ty1zv22UXr/I7/w+TjAav29bTL/+RH+/L5uaPYgN7D5FK2O/QVx+P5Jr5z0fi4G+n6t3P82ebT8SgL6+rbz8PvCiXr9h0H+/IR4cPX0mdD8L+Jm+69Zlv7V54T7BK2u/E0vKvhKWhT4HInc/
 /76qPldYcb+mIZu+YPdzv9/NeT+N7F++EpFnv81K2r5NThG9wNZ/PyWKK7/YBj4/3nSnvq3rcT9MKE2/Tx8ZPxy90r44T2k/if94v5/abT7yS1E/AGoTP0pJG789hku/xBNuv180vL4varG+uSNwP9Rhdz9muoM++etZv/VVBr/qPPk+155fv/UpJD5WsHw/tnH7PTAQfj+0czC+sSt8v2dKKD/16EC/pvTZPM3ofz+9mD4+xoZ7v+uAMj6VFHy/R/wOv8dYVD+yBH8/1S2zvSUQJ79c+UE/6/GZPnQndL+sEvs+UBtfPwq2yj65FGs/21R+v75x6b2ay3o/NW9NvgAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAIA/AAAAAADgoT4AAAAAAMDMPQAAAAAAgAE9AAAAAADgIzwAAAAAAEBPOwAAAAAAIIM6AAAAAADApTkAAAAA
-"""
+""")

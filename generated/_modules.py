@@ -10,16 +10,10 @@ from typing import Any, ClassVar, cast
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-STAMP = "c1e2db0096ab"
+STAMP = "71ecf9c0b84b"
 
 # float32 `pow` gives frequencies this close; rounding to float16 moves them by 1e-4.
 _FLOAT32_NOISE = 4e-6
-
-
-def __getattr__(name: str) -> Any:
-    if name == "BaseRoPE":  # Asked for by a variant from before there were stamps.
-        raise ImportError("this variant is older than its folder; run `ropegen build`")
-    raise AttributeError(name)
 
 
 def _check_options(given: Mapping[str, Any], built: Mapping[str, Any]) -> None:
@@ -61,6 +55,7 @@ class RoPEBase(Module):
         given = {"dims": dims, "traditional": traditional, "base": base, "scale": scale}
         _check_options(given, self._built)
         self.dims, self.traditional = self._built["dims"], self._built["traditional"]
+        self.base, self.scale = self._built["base"], self._built["scale"]
         self._any_width = any_width
 
     def __bool__(self) -> bool:
@@ -76,14 +71,18 @@ class RoPEBase(Module):
         inverse: bool = False,
         backend: str | None = None,
     ) -> mx.array:
-        rotation = self._rotation
-        options = (1, -2, rotation.inverse_gain) if inverse else (1, -2, 1.0)
-        if not (self._any_width and rotation.head_dim != x.shape[-1] >= self.dims):
-            y: mx.array = rotation.run((x,), offset, positions, None, backend, options)
+        entry, rotation = "inverse" if inverse else "rope", self._rotation
+        if not (
+            self._any_width and rotation.variant.head_dim != x.shape[-1] >= self.dims
+        ):
+            y: mx.array = rotation.run(
+                entry, (x,), offset, positions, None, -2, backend
+            )
             return y
-        padding = mx.zeros((*x.shape[:-1], rotation.head_dim - self.dims), x.dtype)
+        tail = rotation.variant.head_dim - self.dims
+        padding = mx.zeros((*x.shape[:-1], tail), x.dtype)
         head = mx.concatenate([x[..., : self.dims], padding], -1)
-        head = rotation.run((head,), offset, positions, None, backend, options)
+        head = rotation.run(entry, (head,), offset, positions, None, -2, backend)
         return mx.concatenate([head[..., : self.dims], x[..., self.dims :]], -1)
 
 
@@ -151,7 +150,7 @@ class RotaryEmbeddingBase(FrozenFrequencies):
         backend: str | None = None,
     ) -> tuple[mx.array, mx.array]:
         q, k = self._rotation.run(
-            (q, k), offset, positions, None, backend, (2, -2, 1.0)
+            "rope_qk", (q, k), offset, positions, None, -2, backend
         )
         if self._matches:
             return q, k

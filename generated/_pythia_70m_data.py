@@ -4,7 +4,36 @@
 # Rebuild: ropegen build pythia_70m
 """The precomputed numbers of `pythia_70m`. This file is @generated."""
 
-STAMP = "c572b089f2cd"
+import base64
+import importlib
+
+STAMP = "b2a89e716dc7"
+
+# The shared files that were verified with these numbers, and the stamp of each.
+SHARED = {
+    "_arguments": "7fcd82efef77",
+    "_backend": "1e02ec0b071a",
+    "_call": "19da102dcde6",
+    "_cpu": "30d591b39497",
+    "_cpu_layouts": "d3cc1bdd8404",
+    "_cpu_loops": "24c4a81d4e63",
+    "_cpu_norm": "cf2fffaf5440",
+    "_cpu_rows": "5f06afaa0e77",
+    "_kernel": "ed1adcbb4692",
+    "_modules": "71ecf9c0b84b",
+    "_plain": "eab2a656aed5",
+    "_replay": "2d44bb17f44d",
+    "_rotation": "3520f3bb8cd1",
+}
+try:
+    for _file, _stamp in SHARED.items():
+        if _stamp != importlib.import_module(f".{_file}", __package__).STAMP:
+            raise ImportError(f"{_file}.py has another stamp")
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"{__name__} and the files that it needs are from different builds; "
+        "run `ropegen build`, and start this program again"
+    ) from error
 
 INV_FREQ = [
     1.0,
@@ -17,9 +46,9 @@ INV_FREQ = [
     0.00031622776601683794,
 ]
 
-# Base64 of rows of 8 little-endian float32 (cos, sin): 64 + 64 + 64 + 64 for a
+# Rows of 8 little-endian float32 (cos, sin): 64 + 64 + 64 + 64 for a
 # position's digits, one of NaN, and last one of (frequency, 0).
-ROWS = """
+ROWS = base64.b64decode("""
 AACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAEBRCj+kalc/ak5zPz45nz6YuH4/dnXMPTzffz9cgQE9ufx/P1fWIzys/38/ID5PO/j/fz9tEoM6//9/P1/LpTkzEdW+t8doP+x7Tj8bVBc/peV6P/lvSz75fH8/yHCBPeXyfz8+1KM8sP5/P909zzve/38/aRIDO/3/fz9fyyU6JnB9v8OBED5XLxU/wglQP++QdD9tTpc+T9l+P8H/wT2D4n8/ILn1PA39fz8Rbhs8tf9/P5ObRDv4/38/DbF4OjBVJ7/PvUG/sS6aPt4ddD+nyms/12HHPmn0fT+ILgE+lMt/P9vLIz3C+n8/zTxPPHr/fz9YEoM78/9/P1zLpTosPJE+EHx1v9RyKbx//H8/QKlgP0R39T6Bznw/HjwhPhmufz/1tkw9z/d/P4GFgTwu/38/3tajO+v/fz8xPs86uM11P4wPj75vP6S+TXhyPzJJUz9pjBA/42d7P28gQT4Sin8/0Zx1PTT0fz9GbJs80v5/P1mbxDvi/38/BbH4Or3/QD9GMCg/u3QZv2/oTD+zzEM/c+skP+rAeT9Q02A+gV9/PzI+jz3y738/plK1PGX+fz/HX+U71/9/P+wRETv2/RS+lUZ9P+aRUb99BhM/X1syP6akNz8C2nc/UiaAPmYufz9RqqM9COt/P444zzzn/X8/ExIDPMr/fz9UyyU71T9pvzIB0z6i5nS/6h+VPtUhHz8diEg/qbN1Py7Cjz7C9n4/PxK4PXblfz/vHek8Wf1/Pzp0Ezy8/38/u4Q6O2TNVr/4RAu/+/F/v4JwqbxAUQo/pGpXP2pOcz8+OZ8+mLh+P3Z1zD08338/XIEBPbn8fz9X1iM8rP9/PyA+TztyBZE7XP9/v4ybcb8hQam+wD3oPiomZD/kqnA/i4euPuhzfj9y0+A9W9h/P2tzDj0J/H8/ajg0PJr/fz+F92M7
 0AZYP9hcCb9VT0u/JpEbv/WGuT4dmm4/w8ltPyypvT61KH4/rCv1PdLQfz8dZRs9SPt/P3GaRDyH/38/6LB4O29OaD8iINc+ndkQv0wUU7+b9Yg+wKt2P8Oraj9Amsw+ANd9P9C+BD6hyH8/aVYoPXb6fz9r/FQ8cv9/PyW1hjvXBAw+cph9Pw8NkL6yqHW/3gsuPm9GfD+xUWc/9VbbPsx+fT9k5A4+yb9/P0ZHNT2U+X8/Vl5lPFz/fz/UEZE76HpCv0R5Jj/3Iv48deB/v6rekD3VW38/aLxjP4Pb6T4aIH0/TwYZPkm2fz+tN0I9ofh/PzPAdTxD/38/g26bOywpdb8QaJO+MD6uPi64cL/WM++8DuR/P9TsXz82JPg+7bp8P1AkIz4irH8/lSdPPZ33fz8AEYM8Kf9/PzHLpTs24oy+JR52v0+pHT+qsEm/0O8Dvr/dfT/u41s/sRYDP0lPfD8jPi0+U6F/P/UWXD2I9n8/3kGLPA7/fz/eJ7A7hAopP7NAQL/rkFQ/xagOv6qnaL4UTnk/v6JXP7r5CT8u3Xs/h1M3PtyVfz/EBWk9YvV/P7Nykzzw/n8/iYS6O78bfT9peRk+B2R2P0H2ir42hqW+uUByP1wqUz9wuRA/oWR7PzpkQT6+iX8/+/N1PSz0fz9+o5s80f5/PzThxDsi8NA+yLZpP+3Hfz87Zyk9MxHVvrfHaD/se04/G1QXP6Xlej/5b0s++Xx/P8hwgT3l8n8/PtSjPLD+fz/dPc87/DcMvxAvVj83zm8/ejazPpg9Ab9K+1w/oZhJPwrIHT88YHo/g3ZVPoxvfz8+54c9jfF/P/UErDyO/n8/hJrZO2/9f78VBRG8eQxIPye9Hz8CqBa/n/lOP7uBRD+UEyQ/atR5P5Z3Xz54YX8/W12OPSTwfz+fNbQ8av5/Pyv34zu/Zwi/56FYvwV0DD+3B1Y/EZEqv4nmPj+IOD8/HzUqPzNCeT/xcmk+vFJ/PxvTlD2r7n8/Pma8PET+fz/PU+47
 /i3ZPvzTZ7+m24U+nRh3P9bFPL8o6yw/Y745PxgrMD+bqXg/UWhzPllDfz95SJs9IO1/P9GWxDwd/n8/crD4O3i/fT84hwe+V7hTvWSofz+/F02/eDUZP7EUND/48zU/pQp4P3dXfT5PM38/cr2hPYXrfz9Xx8w89P1/P4qGATyBnCU/CDdDP9spuL6w3W4/EF1bv+b3Az/mPC4/RY47P1Vldz8QoIM+nSJ/PwAyqD3a6X8/z/fUPMn9fz/atAY8OJOVvg7VdD+fzCG/zmJGP0ZxZ7+J0do+gjgoP5D4QD+xuXY/BpGIPkQRfz8gpq49Heh/Pzko3Tyc/X8/KeMLPFdtdr8qtIo+p3hXv2w7Cj98NXG/kYOrPg4JIj91MUY/uwd2P31+jT5E/34/zhm1PVDmfz+VWOU8bv1/P3cRETyzgD+/6eMpv2/Gd79gvYA+t5B4v8f9dD4gsBs/njdLP3hPdT9UaJI+nex+PwWNuz1y5H8/4ojtPD/9fz/EPxY8GPQdPqTvfL/bgX+/pwN+vSZwfb/DgRA+Vy8VP8IJUD/vkHQ/bU6XPk/Zfj/B/8E9g+J/PyC59TwN/X8/EW4bPI4saj8G3s6+nuZtvzIYvb5Sx3+/fFAqPV6IDj+lplQ/IsxzP6UwnD5axX4//nHIPYPgfz9N6f082vx/P1ycIDyqj1U/TSoNP7SzRL+p1yO/P5B/v7oZb73qvAc/Gg1ZPxgBcz/eDqE+vrB+P7fjzj1z3n8/tQwDPaX8fz+myiU8t4ZZvDn6fz8K/we/seNYv3nLfL8WiCG+ts4AP/87XT/VL3I/+OilPnubfj/pVNU9Utx/P7okBz1u/H8/7/gqPOc7Wb/3cQc/Jzd3vnlteL8WgHe/SdaCvhJ/8z5CMmE/X1hxP9K+qj6RhX4/j8XbPSDafz+3PAs9Nvx/PzcnMDxfWGe/wjrbvgEklD1TVH+/oLtvv9yZs75kIuU+4O5kP7t6cD9NkK8+AG9+P6Y14j3d138/q1QPPfz7fz9+VTU8
@@ -42,4 +71,4 @@ q8beviV/Zj+0OH0/i3UWPqCwLL9i+zy/A05RvxJnEz+UxgQ/NOBaP1gpbr8Ox7s+FTzPvsMXaj9zJB6/
 xHJ+v/4l4T01w3k/iKpgPpOVcr8xkqM+wLpLv18EG78TKwW9W91/v3axCL9qc1i/d7d8PxJ6I75RMXo/ud9Yvu/pfz/4ktS8p2l5v+zMZr6Hf0+/Xu8Vv7U0dT9AG5O+1vB3P3Tqfr6rZ1O/1F8Qv4hqqr5DZ3G/Dc0JP06/Vz/UkH+/13luvbANeT8U7Ww+O+O+O+P+f7/Fiqm+o45xP2Yt6D5TKmQ/VFp7v/05Qr6HYF6/IKb9PsxlGr8HM0w/GGh9PyJjET5Qr3i/8gpzvh07UT/jgRO/oHcRv4WnUr/Re0W/PeYiP8H3eb+5+1w+g2MkP+I+RD8rInW/opaTvqJzeb8NIGa+iU54P3cmeT5tnXE/ZjapPjXsfz8lUsk8a+xJv8BcHb9Bek+/q/YVPxHYIz9ds0S/theAvbB/f7+iunM/vp2cPlzrd7+TP3++RQGPPszPdT9qpBu/lkBLPylw2z63S2e/it4Cv14FXD9Sul6/Nmr8vrIAaj8vpM++eEdsv1UPxb7KhXc/HKuCPjKJHr/eAEk/XpmRvkJudb+znHk/O1NjPmv2Ar7R5X0/sROpvoCjcT/crjI/a1M3P6gnYz9uG+w+0x13vyu1hb6+tH+/qT1Eva1LcT+HBqs+Xg2duz//fz89i40+5QV2PznUfD9yrCA+V5Pbvl5DZz/Ba1i/mL0Iv3izdj/vvYg+6JEKvxNBV7+tGVO/xtEQPzkler90vlk+jKUiPxyxRT+cha+89fB/vw4Bf7+GeLS9OidMP2d1Gj+8Rna/YcWLvu5mvT711m2/3HriPPPmf79s/ta+PFZov4TGYz8htOk+P+B6v2TaSz5p94a+BPJ2v1VwPr8BFSu/ndd1P3nLjj59mng/7F50vu7FSj8VRBw/M2xLP2ZrG7/Kcn8/IV+GPVigvT6Fy20/hBdQPyYcFb/0Xy8/O346Px9mdb8w0JG+ACdCPxfbJj84p3W/IxeQPsHpQz/uyCQ/ah1xP7sKrL7HHVk/O6IHv2skVD/qSQ8/
 axEfvyKVSL9B8nQ/ftOUPvAiuL2S9n4/4IGsPiEIcb93iuy+xQpjP8shOz9isS6/5B4svyeAPb/pd3K+Sbh4P0+iDT8lQFU/Bnx0v1vVl75e5Vy/DWMBP5IrED9Ri1M/iFF3v5Q0hL7nwMw+VaNqv4jUG7+0G0s/Ckh+v77o7D2BZPa+Smhgv20DdD/B1Zo+k6Rpv4ZB0b4T4X+/CKP7vGtnLD3sxX+/QFdJO7H/f784m2M/n1zqPpBN6L4kImS/ZcXPPlP5aT95iHO/qNSdvm1MSr5g9Hq/X+McP8hKSr97AHw/3UQ0vsLdyb48Q2u/PpOVPg3VdL9WiS0/djQ8v1ytp77k4XG/KgtzPwnSoD5H4S4/CvU6v46Ujj6V33U/1oLFPlsvbD8bDjq/5NYvv008fr+6CfC96MlsPyWZwj5Dynw+phN4P4KLcr/bzaO+tsR9P7/pBj4AxHC/zvytvhgUUb8tuRM/8ZRwv24Ar77FyXs9D4R/Pz7aDr0h2H8/NG8ovluDfL+BCXI/GcimPvry7z5tJWI/c/xTPwWFD79HoT2/Zforv/mLf7/3n3M926F4P+Hmc77Q/nK/oxyhPijFpT32KH8/KoVxv7nAqb4rveS+LAhlP0xlCr2V2n8/e1D9Pu14Xr84fWS/b+bmPi2I0L79zWm/nv4fvyLYR79eGlA7q/9/v33+cD+2t6w+Zdx8vyPeHz4mz0m/SIIdvz2udD9ukJY+udsjv1GwRD+9gVO/nzkQP6XFAz9De1u/AruyvfUFfz98dXC/B62vvkBuM78dmDa/Wxd2P6ERjb7ed6K9dTF/P4eQkL5ilXU/e5MzP39zNj80mXs/6xE9PnnYLj6XPXy/KOpvP6Wgsj7PhDE+th98v1B3r75Kf3A/8YF9vwmLDj6WcPk9Fxh+P+mQEz+FMFG/l4YsPiVXfD8fi4G+n6t3P4Ncb7+KkrW+4f5mP/qy3L4f3g6/Em1Uv9/As75RtG+/0oMBPyjSXD+DHmi/pu7XvmSdXb/aJgA/
 /76qPldYcb+NzG4/rYK4PtoDYD8H0fc+eNN/P774Fj19cVY/UNILv12NTj9MPBc/SdWBvumhdz/0MEW/1UAjvxy90r44T2k/SDpuvwhxu76fTuo9r1F+P9AgHr8GU0k/OxU3P5PuMj+mn3k/ax9jPtQ7fz/ZV549LxGpPvCjcb/qPPk+155fv7albT+TXb4+Gfw9vwuWKz9djou+iE52vx7eBr/Ql1k/fqV7P5ILPL6YtM+9Fq5+v9P0fz9DSZe8R/wOv8dYVD/YDm2/R0jBvk8Ier9Tz1u+ADpwP2XxsD7Cs3G/o7aovr5JVD+ZEg+/N/11v4jHjT59zLo+lVpuPwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAIA/AAAAAJvooT4AAAAAzczMPQAAAADihgE9AAAAAArXIzwAAAAANz5POwAAAABvEoM6AAAAAF/LpTkAAAAA
-"""
+""")

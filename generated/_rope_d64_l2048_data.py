@@ -4,7 +4,36 @@
 # Rebuild: ropegen build rope_d64_l2048
 """The precomputed numbers of `rope_d64_l2048`. This file is @generated."""
 
-STAMP = "9d92feecba36"
+import base64
+import importlib
+
+STAMP = "7da031c404ae"
+
+# The shared files that were verified with these numbers, and the stamp of each.
+SHARED = {
+    "_arguments": "7fcd82efef77",
+    "_backend": "1e02ec0b071a",
+    "_call": "19da102dcde6",
+    "_cpu": "30d591b39497",
+    "_cpu_layouts": "d3cc1bdd8404",
+    "_cpu_loops": "24c4a81d4e63",
+    "_cpu_norm": "cf2fffaf5440",
+    "_cpu_rows": "5f06afaa0e77",
+    "_kernel": "ed1adcbb4692",
+    "_modules": "71ecf9c0b84b",
+    "_plain": "eab2a656aed5",
+    "_replay": "2d44bb17f44d",
+    "_rotation": "3520f3bb8cd1",
+}
+try:
+    for _file, _stamp in SHARED.items():
+        if _stamp != importlib.import_module(f".{_file}", __package__).STAMP:
+            raise ImportError(f"{_file}.py has another stamp")
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"{__name__} and the files that it needs are from different builds; "
+        "run `ropegen build`, and start this program again"
+    ) from error
 
 INV_FREQ = [
     1.0,
@@ -41,9 +70,9 @@ INV_FREQ = [
     0.0001333521432163324,
 ]
 
-# Base64 of rows of 32 little-endian float32 (cos, sin): 64 + 64 + 64 + 64 for a
+# Rows of 32 little-endian float32 (cos, sin): 64 + 64 + 64 + 64 for a
 # position's digits, one of NaN, and last one of (frequency, 0).
-ROWS = """
+ROWS = base64.b64decode("""
 AACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAAAAgD8AAAAAAACAPwAAAAAAAIA/AAAAAEBRCj+kalc/sFQ7P856Lj8OlFg/un0IP8aSaT/wkNE+ak5zPz45nz7w1Xg/J49wPoP2ez86IzU+KLp9P/MlCD6YuH4/dnXMPdFHfz83b5k9aJh/P7A2Zj29xX8/+6wsPTzffz9cgQE9k+1/P6Y+wjyj9X8/QquRPCz6fz9Jelo8ufx/P1fWIzwo/n8/Gbn1O/f+fz9cRLg7a/9/P10uijus/38/ID5PO9H/fz8DaRs75f9/PyAV6Trx/38/ismuOvj/fz9tEoM6+/9/P4uURDr9/38/FmoTOv//fz8lF905//9/P1/LpTkAAIA/FKh4OQAAgD9Tdzo5AACAP3HUCzkzEdW+t8doP1FNkT3ZWn8/sujcPgryZj8DOSo/EjU/P+x7Tj8bVBc/ab5jP7bT6T6l+m8/9keyPvXydj+C8IY+peV6P/lvSz5PIH0/0wAZPvNhfj+I2eU9Dhd/P66FrD35fH8/yHCBPU62fz+rMEI9jtZ/P1ylET2x6H8/UHXaPOXyfz8+1KM8ofh/P1S3dTzb+38/nUM4PKv9fz8MLgo8sP5/P909zztD/38/5mibO5b/fz8IFWk7xP9/P4DJLjve/38/aRIDO+3/fz+IlMQ69f9/PxRqkzr6/38/JBddOv3/fz9fyyU6/v9/PxOo+Dn//38/U3e6Of//fz9x1Is5
 JnB9v8OBED7NvyC/3jxHP6h/7b3XRX4/YxiaPmMhdD9XLxU/wglQP6LnQT+4JCc/KW1cP20vAj83yWs/p2jHPu+QdD9tTpc+kox5P+JtZD6eXXw/2O4rPkP0fT8sMwE+T9l+P8H/wT07Wn8/CJORPcOifz9NaVo9kMt/P8XRIz2D4n8/ILn1PGvvfz9JR7g8rfZ/P8cxijzB+n8/SURPPA39fz8Rbhs8V/5/PxId6TsR/38/qM+uO3r/fz8TF4M7tf9/P5ObRDvW/38/YW8TO+j/fz8bH9068/9/P1nRpTr4/38/DbF4Ovz/fz8Ofjo6/v9/P37ZCzr//38/qr7ROTBVJ7/PvUG/O2x9v5TvED6dryC/7UlHP7wD7b2lR34/sS6aPt4ddD94NhU/pgRQP+3rQT+8Hyc/q29cPy0rAj+nyms/12HHPsCRdD8gSZc+CY15P8ZlZD7hXXw/sugrPmn0fT+ILgE+ZNl+P8X4wT1HWn8/yI2RPcqifz9sYVo9lMt/P9vLIz2F4n8/QbD1PGzvfz+iQLg8rfZ/P8osijzC+n8/zTxPPA39fz90aBs8WP5/P6cU6TsR/38/WMmuO3r/fz9YEoM7tf9/P3mURDvW/38/DmoTO+j/fz8fF9068/9/P1zLpTr4/38/Eqh4Ovz/fz9Sdzo6/v9/P3HUCzosPJE+EHx1v/wjUr9kNRK/QDJyv9bapT5EHAO/nOBbP9RyKbx//H8/llbAPvg/bT/xTCE/q8pGPxksST9UUh4/QKlgP0R39T4EN24/n4G7PnzydT/uEY4+n1R6P/lPVj6Bznw/HjwhPt8zfj+WQvI9Hv1+PyHbtT1hbn8/kXOIPRmufz/1tkw98NF/P9iKGT0Z5n8//k3mPG/xfz/Ptqw8z/d/P4GFgTxl+38/JUJCPGn9fz+7rBE8i/5/P4d72jsu/38/3tajO4r/fz+KuXU7vv9/P4xEODvb/38/cS4KO+v/fz8xPs869P9/Pwppmzr5/38/JhVpOvz/fz+NyS46
 uM11P4wPj76AfVi+ojZ6v1Mdeb905Wu+VJ9Rv1fzEj9vP6S+TXhyP5n4Fj7UM30/NC/3PokwYD8RVjI/zak3PzJJUz9pjBA/g4VmP1Cs3j7ikHE//X2pPmzZdz/ZKoA+42d7P28gQT7BaX0/xDQRPlGLfj/BGdo9Vi5/Pzewoz0Sin8/0Zx1Pa29fz9ZOzg9s9p/P78sCj0G638/CkDPPDT0fz9GbJs8Xvl/P48baTxF/H8/BM8uPOf9fz/PFgM80v5/P1mbxDtW/38/SW+TO6H/fz8GH107yv9/P1HRJTvi/38/BbH4Ou//fz8Lfro69v9/P33Zizr7/38/qb5ROr3/QD9GMCg/V+4CP/j7W79gTzO/brY2vyFoe79oG0E+u3QZv2/oTD9cXra9p/t+P7n4oz5EhHI/YVUYP2i+TT+zzEM/c+skP02IXT9MSwA/xWtsP99gxD5p7XQ/YPOUPurAeT9Q02A+KHt8P1UzKT7pBH4/ukb+Pa7ifj9o5b49gV9/PzI+jz27pX8/M+lWPTvNfz9gMSE9c+N/P1TI8Tzy738/plK1PPn2fz9S+oc87Pp/PyrxSzwl/X8/y+8YPGX+fz/HX+U7Gf9/P8cBrDt+/38/vvyAO7f/fz8udEE71/9/P+wRETvp/38/C5PZOvP/fz9mKKM6+f9/P8SzdDr2/RS+lUZ9PzO+dT8Meo++GSBZvtMter+BJHm/CmxrvuaRUb99BhM/NR6kvu19cj+iLBc+4zF9P3pA9z7FK2A/X1syP6akNz9UTFM/1YcQP1KHZj/SpN4+6pFxPxp4qT4C2nc/UiaAPjhoez+LGUE+8Wl9P44vET5si34/6RHaPWYufz9RqqM9G4p/P/aTdT2yvX8/szQ4Pbbafz/CJwo9COt/P444zzw19H8/qmabPF75fz8lE2k8Rfx/P7XILjzn/X8/ExIDPNL+fz8/lMQ7Vv9/P/Zpkzuh/38/ChddO8r/fz9UyyU74v9/Pwqo+Drv/38/T3e6Ovb/fz9w1Is6
@@ -130,4 +159,4 @@ NG8ovluDfL+ksXM/rNWcvpw8fr/L9O89Ol1fP9Mn+j6BCXI/GcimPimrX7+sEPk+ehB2v5VBjb4LoRy+
 AruyvfUFfz+ts0A/Z4coPwxC6b6+42O/l2d7v6cmQb58dXC/B62vvnosRr8lDyK/h+GUviDwdD/L3Ms9gbp+P0BuM78dmDa/1cTAvpgpbT/jQSw/WGA9v1Zxmzwz9H+/Wxd2P6ERjb6vRoy9F2Z/P2hIAr5p632/EOLjPsE+Zb/ed6K9dTF/P7lpaL8YqtY+VCvGPg8MbD977Hy/9kQePoeQkL5ilXU/lONkv4JP5T4XUXw/EBQtvoCnTr6Ru3o/e5MzP39zNj/vXw2/LGxVP0Ii1r4LiWg/uD0TPxxrUb80mXs/6xE9PiCJbz+ZprS+5IVMP/j3Gb/FTTE//6g4P3nYLj6XPXy/wz0DP5/MW7+7f1S/XcIOP+noEb8eWVI/KOpvP6Wgsj4E7Ae/nu9YP6SMdL8oape+5YRCP5htJr/PhDE+th98v/qifj9jFdO9ubh3P8cmgT4Ztyk/a6g/P1B3r75Kf3A/9psqv83cPr81MBC/KIhTvwxBwD5VRG0/8YF9vwmLDj49Lpm+N0Z0P8KUqj7OX3G/QxVbv/VuBD+WcPk9Fxh+P31YJ7/1ukE/CacBP369XD/BdF8/udP5vumQEz+FMFG/yG8vv1dvOr9dcUI+p1d7v8PPbr8Ocrg+l4YsPiVXfD/3KQQ/6T5bv1Tmz74C8mk/R9K2vqMfb78fi4G+n6t3P1/Fb7/MZbO+2uImP1UgQj8DSwU/p49aP4Ncb7+KkrW+ikVoP4ZG1z6/8Zk+eyd0vwa4d78jLIG+4f5mP/qy3L7N9g6/d1xUv9+KZz6mXnk/Ral+vzEt0b0f3g6/Em1Uv07Cfz/nsDE9RnFgv8JD9r62X3G/SJWqvt/As75RtG+/Y4YBP6fQXD9AY2G/fMnyPouVGL/Xjk0/0oMBPyjSXD8LVKC++B9zP+mrIL/pTEc/vqRwv3Gprr6DHmi/pu7Xvj6dXT8cJwC/lkdKPQmwfz8Fx3k/q2ZgPmSdXb/aJgA/+8z/vcr+fb8pgLa9Rvt+vz+QDr1L2H8/
 /76qPldYcb9d/jS+K/h7P4wHLT/Qqzy/8M59P6C0Bb6NzG4/rYK4PoVOmz498HO/psBzP0h4nD55/rA+lzdwP9oDYD8H0fc+DoPwvif/YT+O8UG/MxknP8oeTT8LLBm/eNN/P774Fj3lgjq//lovP2Xgf7+bYf68p9pfP8hl+L59cVY/UNILv6GWej+Ab1E+73l4P2xudj4GXH2+Wgp4P12NTj9MPBc/J2SaPYNFfz8+OXO/brqfviertj4cJ28/SdWBvumhdz9hJ5Q+Vgx1PyNWkr4vUnW/+28wv/R8Ob/0MEW/1UAjv05hNr/0pTO/3NMPP/7GUz9Kptc+VC9ovxy90r44T2k/x/9/PzhAK7v8zk+/K4EVv05SkD6JnnW/SDpuvwhxu76IwHu/A8U5vr79nr4kWHM/qJwSP/3bUb+fTuo9r1F+P///fz83AIm5FhFuv+1BvL4sBT2+zpl7P9AgHr8GU0k/VW+VPBj1f78vp2e/4OzZPhCHXb4M8Hk/OxU3P5PuMj+7Gk8/e3oWv/GRDr87oFS/qGINPlCMfT+mn3k/ax9jPkyc5z4vT2Q/Pwc0vavAf7+5VfI+Y4Jhv9Q7fz/ZV549q35/v6+ZgD3oewE/zdZcP6suLj7vRHw/LxGpPvCjcb/qcn6/cxvhvUCbZL9nb+a+h7g9v7/gKz/qPPk+155fvylCOr7Aunu/aMP3vp8HYD84ZUO/AGYlv7albT+TXb4+MvdnvdKWfz/47XK/HIKhvuX/f782Aum6Gfw9vwuWKz+Ev/C+Du9hv2zW2b04jH6/zZAHv6ooWb9djou+iE52v6H9Mz/JCjY/gwodv2gsSj+rbxa/liJPvx7eBr/Ql1k/GQPdPUWBfr/eZhW+uEJ9P3nDAD+JQl0/fqV7P5ILPL7XkUI/dV4mPzBFaz+n1Mm+79V5v2VcXz6YtM+9Fq5+v3sdKz6CZny/eFkyv3+mN7+AFtA+Tedpv9P0fz9DSZe87jlZvyB1Bz81yn8/cewlvRascT+X4qi+
 R/wOv8dYVD+GTG+/v+a1PnIbbT9oCsE+hVRmv7x23z7YDm2/R0jBvpljfz/UZ429YAWkPiCCcr9o3RE/GGFSP08Ier9Tz1u+Y9oOv5ZvVD/xxFQ/IlsOvz7Ldj/uEYg+ADpwP2XxsD5v/n+/YW3iO2UUQb53aHs/YM9+P/Q7xT3Cs3G/o7aovgD+Kb+LaT+/eeFFP7FqIr99/Eo/MP0bP75JVD+ZEg+/a4ZzP1ThnT6gjTE/mms4P7mlTT+zdhg/N/11v4jHjT7X7Ws/FLvGPvrzWD8O5Qc/IoRYv/mWCD99zLo+lVpuP4lmrb4Z33A/e4dav2lYBT+uen+/ApGCvQAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAMB/AADAfwAAwH8AAIA/AAAAABH5Pz8AAAAAmvUPPwAAAACb6Nc+AAAAAJvooT4AAAAAJNRyPgAAAACHGDY+AAAAAHeNCD4AAAAAzczMPQAAAAAOlJk9AAAAAMNVZj0AAAAAFbosPQAAAADihgE9AAAAAFBDwjwAAAAAOa2RPAAAAADxe1o8AAAAAArXIzwAAAAAsLn1OwAAAACcRLg7AAAAAHcuijsAAAAANz5POwAAAAANaRs7AAAAACgV6ToAAAAAjsmuOgAAAABvEoM6AAAAAIyURDoAAAAAFmoTOgAAAAAmF905AAAAAF/LpTkAAAAAFKh4OQAAAABTdzo5AAAAAHLUCzkAAAAA
-"""
+""")

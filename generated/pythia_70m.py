@@ -10,52 +10,24 @@ Outputs keep shape and dtype; the arithmetic is float32, rounded once.
 offset: The first token's position: an int, or integers of shape `()` or `(batch,)`.
 positions: Replaces `offset`: integers or floats of shape `(seq,)` or `(batch, seq)`.
 cos_sin: Replaces both: two tables of shape `(seq, 8)` or `(batch, seq, 8)`.
+    With 16 entries a token, each column has its own, as in `apply_rotary_pos_emb`.
 seq_axis: The inputs' axis of tokens. Their batch is axis 0, and a batch of 1 broadcasts.
 backend: One of BACKENDS. None takes the fastest for the default device.
 
 Valid positions have `abs(p) < POSITION_LIMIT`. Past that, an int offset raises
-ValueError, and an array's tokens come out as NaN.
+ArgumentError, and an array's tokens come out as NaN.
 """
 
-import base64
 from collections.abc import Callable
 from typing import Any, ClassVar, Final, cast
 
 import mlx.core as mx
 
-try:
-    from . import (
-        _backend,
-        _cpu,
-        _cpu_layouts,
-        _cpu_loops,
-        _cpu_norm,
-        _cpu_rows,
-        _kernel,
-        _modules,
-        _pythia_70m_data,
-        _rotation,
-    )
+from . import _pythia_70m_data as _data  # First, since it checks the files below.
 
-    for _file, _stamp in [
-        (_backend, "97a54b163c6a"),
-        (_cpu, "e29396544958"),
-        (_cpu_layouts, "bc88850d160e"),
-        (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "c173688df1fd"),
-        (_cpu_rows, "4103aa8774f8"),
-        (_kernel, "03a9d5cdd5b5"),
-        (_modules, "c1e2db0096ab"),
-        (_pythia_70m_data, "c572b089f2cd"),
-        (_rotation, "e6efc087a5d8"),
-    ]:
-        if _stamp != _file.STAMP:
-            raise ImportError(f"{_file.__name__} has another stamp")
-except (AttributeError, ImportError) as error:
-    raise ImportError(
-        f"{__name__} and the files that it uses are from different builds; "
-        "run `ropegen build`, and start this program again"
-    ) from error
+# isort: split
+from . import _arguments, _cpu, _kernel, _modules, _rotation
+from ._call import Arrays, Tables, Variant
 
 HEAD_DIM: Final = 64
 ROTARY_DIM: Final = 16
@@ -73,62 +45,80 @@ SPEC: Final[dict[str, Any]] = {
     "rotary_dim": 16,
 }
 
-_Pair = tuple[mx.array, mx.array]
-_BYTES = mx.array(cast(Any, base64.b64decode(_pythia_70m_data.ROWS)))
-_ROWS = _BYTES.view(mx.complex64).reshape(-1, ROTARY_DIM // 2)
-mx.eval(_ROWS)  # A lazy array cannot be used from another thread.
+
+def _turn(x: mx.array, first: Tables, second: Tables) -> mx.array:
+    """The rotation, given cos and sin for the first and second column of each pair."""
+    a, b = _sides(x[..., :ROTARY_DIM].astype(mx.float32))
+    sides = [a * first.cos - b * first.sin, a * second.sin + b * second.cos]
+    turned = mx.concatenate(sides, -1)
+    return mx.concatenate([turned.astype(x.dtype), x[..., ROTARY_DIM:]], -1)
 
 
-def _look_up(positions: mx.array) -> _Pair:
+def _sides(columns: mx.array) -> Arrays:
+    """The first column of each pair, and the second."""
+    return columns[..., :8], columns[..., 8:]
+
+
+def _look_up(positions: mx.array) -> Tables:
     """cos and sin, `(batch, seq, pairs)`, for positions `(axes, batch, seq)`."""
+    rows = _TABLE.view(mx.complex64)
     sign = mx.where(positions < 0, -1.0, 1.0)
     size = positions.astype(mx.float32) * sign
     size = mx.where(size < POSITION_LIMIT, size, 2**24)  # That one's row is NaN.
     whole = mx.stop_gradient(size.astype(mx.int32))
     # A row of `cos + i sin` for each digit: angles add when such numbers multiply.
-    turns = _ROWS[whole % 64]
-    turns *= _ROWS[64 + whole // 64 % 64]
-    turns *= _ROWS[128 + whole // 4096 % 64]
-    turns *= _ROWS[192 + whole // 262144]
+    turns = rows[whole % 64]
+    turns *= rows[64 + whole // 64 % 64]
+    turns *= rows[128 + whole // 4096 % 64]
+    turns *= rows[192 + whole // 262144]
     cos, sin = turns.real, turns.imag
     if mx.issubdtype(positions.dtype, mx.floating):
-        angles = (size - whole)[..., None] * _ROWS[-1].real
+        angles = (size - whole)[..., None] * rows[-1].real
         cos, sin = (
             cos * angles.cos() - sin * angles.sin(),
             cos * angles.sin() + sin * angles.cos(),
         )
     sin *= sign[..., None]
-    return cos[0], sin[0]
+    return Tables(cos[0], sin[0])
 
 
-def _turn(x: mx.array, cos: mx.array, sin: mx.array) -> mx.array:
-    a, b = mx.split(x[..., :ROTARY_DIM].astype(mx.float32), 2, -1)
-    turned = mx.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
-    return mx.concatenate([turned.astype(x.dtype), x[..., ROTARY_DIM:]], -1)
+if _data.STAMP != "b2a89e716dc7":
+    raise ImportError(
+        f"{__name__} and its table are from different builds; run `ropegen build`"
+    )
 
-
-_ROTATION = _rotation.Rotation(
-    _look_up,
-    _turn,
+# Straight from bytes: a process that has evaluated an MLX operation cannot fork.
+_TABLE = mx.array(cast(Any, memoryview(_data.ROWS).cast("f", (258, ROTARY_DIM))))
+_VARIANT = Variant(
     head_dim=HEAD_DIM,
     pairs=ROTARY_DIM // 2,
+    layout=LAYOUT,
     axes=1,
     limit=POSITION_LIMIT,
-    inverse_gain=-1.0,
+    attention_factor=1.0,
+    table=_data.ROWS,
+    look_up=_look_up,
+    sides=_sides,
+    turn=_turn,
+)
+_ROTATION = _rotation.Rotation(
+    _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "pythia_70m.metal", "b56ff7b3d4c9", _ROWS, lanes=8, axes=1
+            _VARIANT, "metal", "pythia_70m.metal", stamp="92146cc3dc4e", lanes=8
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "pythia_70m.cu", "b896e7672e8a", _ROWS, lanes=8, axes=1
+            _VARIANT, "cuda", "pythia_70m.cu", stamp="b6cf4e4e6882", lanes=8
         ),
-        "cpu": _cpu.Cpu(
-            _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[6, 6, 6, 6]
-        ),
+        "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },
 )
+_Pair = tuple[mx.array, mx.array]
 _run_one: Callable[..., mx.array] = _ROTATION.run
 _run_two: Callable[..., _Pair] = _ROTATION.run
+
+# The functions below refuse an argument with this, as a ValueError or a TypeError.
+ArgumentError = _arguments.ArgumentError
 
 
 def rope(
@@ -142,8 +132,8 @@ def rope(
     backend: str | None = None,
 ) -> mx.array:
     """Rotate `x`, or with `inverse` undo that."""
-    gain = _ROTATION.inverse_gain if inverse else 1.0
-    return _run_one((x,), offset, positions, cos_sin, backend, (1, seq_axis, gain))
+    entry = "inverse" if inverse else "rope"
+    return _run_one(entry, (x,), offset, positions, cos_sin, seq_axis, backend)
 
 
 def rope_qk(
@@ -157,7 +147,33 @@ def rope_qk(
     backend: str | None = None,
 ) -> _Pair:
     """Rotate `q` and `k` together."""
-    return _run_two((q, k), offset, positions, cos_sin, backend, (2, seq_axis, 1.0))
+    return _run_two("rope_qk", (q, k), offset, positions, cos_sin, seq_axis, backend)
+
+
+def norm_rope(
+    x: mx.array,
+    weight: mx.array | None,
+    eps: float,
+    offset: int | mx.array = 0,
+    *,
+    positions: mx.array | None = None,
+    cos_sin: _Pair | None = None,
+    seq_axis: int = -2,
+    weight_offset: float = 0.0,
+    backend: str | None = None,
+) -> mx.array:
+    """Apply RMSNorm, times `weight_offset + weight`, to each head; then rotate."""
+    return _run_one(
+        "norm_rope",
+        (x, weight),
+        offset,
+        positions,
+        cos_sin,
+        seq_axis,
+        backend,
+        float(eps),
+        float(weight_offset),
+    )
 
 
 def norm_rope_qk(
@@ -174,10 +190,17 @@ def norm_rope_qk(
     weight_offset: float = 0.0,
     backend: str | None = None,
 ) -> _Pair:
-    """Apply RMSNorm, times `weight_offset + weight`, to each head; then rotate."""
-    options = (2, seq_axis, 1.0, float(eps), float(weight_offset))
+    """`norm_rope` for `q` and `k` together."""
     return _run_two(
-        (q, k, q_weight, k_weight), offset, positions, cos_sin, backend, options
+        "norm_rope_qk",
+        (q, k, q_weight, k_weight),
+        offset,
+        positions,
+        cos_sin,
+        seq_axis,
+        backend,
+        float(eps),
+        float(weight_offset),
     )
 
 
@@ -190,12 +213,13 @@ def shift(
 ) -> mx.array:
     """Move every token of `x`, which is rotated already, by `offset` positions."""
     positions = _ROTATION.repeat(offset, x, seq_axis)
-    return _run_one((x,), 0, positions, None, backend, (1, seq_axis, 1.0))
+    return _run_one("shift", (x,), 0, positions, None, seq_axis, backend)
 
 
 def cos_sin(positions: mx.array) -> _Pair:
     """The float32 tables for these positions, each `(batch or 1, seq, 8)`."""
-    return _ROTATION.cos_sin(positions)
+    cos, sin = _ROTATION.cos_sin(positions)
+    return cos, sin
 
 
 class RoPE(_modules.RoPEBase):
@@ -215,7 +239,7 @@ class RotaryEmbedding(_modules.RotaryEmbeddingBase):
 
     _rotation = _ROTATION
     _built: ClassVar = SPEC | {
-        "inv_freq": _pythia_70m_data.INV_FREQ,
+        "inv_freq": _data.INV_FREQ,
         "attention_factor": 1.0,
         "pair_axes": [0] * 8,
     }

@@ -2,7 +2,7 @@
 // qwen3 (feca88b3): head_dim=128 max_len=40960 base=1000000.0 layout=half
 //   rotary_dim=128
 // Rebuild: ropegen build qwen3
-// Stamp: 16f5a2759ac1
+// Stamp: cf8f7092ab01
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -11,27 +11,52 @@ namespace ropegen {
 constexpr uint32_t head_dim = 128;
 constexpr uint32_t pairs = 64;
 
-// A head is cut into units of two packets, `width` columns each, and neighbouring lanes
-// share its units.
+// A head is cut into units of two packets, `width` columns each. A unit holds whole
+// pairs. Neighbouring threads, the head's lanes, share its units.
 constexpr int width = 4;
 constexpr uint32_t lanes = 16;
 
-// The sources of cos and sin.
-constexpr int offsets = 0; // Each row's first position.
-constexpr int positions = 1; // Each token's, as an integer.
-constexpr int fractions = 2; // Each token's, as a float.
-constexpr int given = 3; // The caller's tables.
+// What differs between calls. The table follows it in the same buffer.
+struct Settings {
+  uint32_t q_heads;
+  uint32_t k_heads;
+  uint32_t run; // The heads that one thread rotates, with the same cos and sin.
+  uint32_t q_runs;
+  uint32_t batch_step; // 0 if all rows share one offset or one pair of tables, else 1.
+  uint32_t is_tokens_first; // Whether the outputs are (batch, seq, heads, head_dim).
+  uint32_t is_reversed;
+  uint32_t is_wide; // Whether the caller's tables have an entry for each column.
+  float gain;
+  float eps;
+  float weight_offset;
+  uint32_t padding; // Aligns the table for packets.
+};
 
 template <typename T>
 struct alignas(width * sizeof(T)) Packet {
   T at[width];
 };
 
-// cos and sin for a unit's pairs. Each sine is still to be multiplied by `sign`.
+template <typename T>
+struct Unit {
+  Packet<T> packets[2];
+};
+
+// A number for each column of a unit.
+struct Columns {
+  float at[2 * width];
+};
+
+// cos and sin for each pair of a unit.
 struct Turns {
   float cosine[width];
   float sine[width];
-  float sign = 1.0f;
+};
+
+// cos and sin for each column of a unit.
+struct Factors {
+  Columns cosine;
+  Columns sine;
 };
 
 __device__ __forceinline__ uint3 position() {
@@ -53,7 +78,7 @@ __device__ __forceinline__ float inverse_sqrt(float value) {
 
 // A view may start at any element, and a misaligned vector load is a fault.
 template <typename T>
-__device__ __forceinline__ bool load_packet(const T* source, Packet<T>& packet) {
+__device__ __forceinline__ bool load_whole(const T* source, Packet<T>& packet) {
   if (reinterpret_cast<uint64_t>(source) % sizeof(Packet<T>) != 0) {
     return false;
   }
@@ -61,211 +86,370 @@ __device__ __forceinline__ bool load_packet(const T* source, Packet<T>& packet) 
   return true;
 }
 
-template <typename Pointer, typename T>
-__device__ __forceinline__ void load(Pointer source, int64_t stride, Packet<T>& packet) {
-  if (stride == 1 && load_packet(source, packet)) {
-    return;
+// Where a unit keeps the first and the second column of its pair `i`.
+__device__ __forceinline__ int first(int i) {
+  return i;
+}
+
+__device__ __forceinline__ int second(int i) {
+  return width + i;
+}
+
+// The column of the head at which a unit's packet 0 or 1 starts.
+__device__ __forceinline__ uint32_t column(uint32_t unit, int packet) {
+  return unit * width + packet * pairs;
+}
+
+template <typename T>
+__device__ __forceinline__ Packet<T> load(const T* source, int64_t stride) {
+  Packet<T> packet;
+  if (stride == 1 && load_whole(source, packet)) {
+    return packet;
   }
 #pragma unroll
   for (int i = 0; i < width; i++) {
     packet.at[i] = source[i * stride];
   }
+  return packet;
 }
 
-// The first column of a unit's packet, for side 0 or 1.
-__device__ __forceinline__ uint32_t column(uint32_t unit, int side) {
-  return unit * width + side * pairs;
+template <typename T>
+__device__ __forceinline__ Unit<T> load_unit(const T* head, int64_t stride, uint32_t unit) {
+  Unit<T> loaded;
+  loaded.packets[0] = load(head + column(unit, 0) * stride, stride);
+  loaded.packets[1] = load(head + column(unit, 1) * stride, stride);
+  return loaded;
 }
 
-__device__ __forceinline__ Turns table_row(const float* table, uint32_t row, uint32_t unit) {
-  const Packet<float>* start =
-      (const Packet<float>*)(table) + 2 * (row * (pairs / width) + unit);
-  const Packet<float> entries[2] = {start[0], start[1]};
+template <typename T>
+__device__ __forceinline__ void store_unit(T* head, uint32_t unit, Unit<T> values) {
+  *(Packet<T>*)(head + column(unit, 0)) = values.packets[0];
+  *(Packet<T>*)(head + column(unit, 1)) = values.packets[1];
+}
+
+template <typename T>
+__device__ __forceinline__ Columns widen(Unit<T> values) {
+  Columns floats;
+#pragma unroll
+  for (int i = 0; i < 2 * width; i++) {
+    floats.at[i] = static_cast<float>(values.packets[i / width].at[i % width]);
+  }
+  return floats;
+}
+
+template <typename T>
+__device__ __forceinline__ Unit<T> narrow(Columns floats) {
+  Unit<T> values;
+#pragma unroll
+  for (int i = 0; i < 2 * width; i++) {
+    values.packets[i / width].at[i % width] = static_cast<T>(floats.at[i]);
+  }
+  return values;
+}
+
+// The variant's table.
+
+__device__ __forceinline__ Turns table_row(const Settings* settings, uint32_t row, uint32_t unit) {
+  const Packet<float>* table = (const Packet<float>*)(settings + 1);
+  const uint32_t start = 2 * (row * (pairs / width) + unit);
+  Unit<float> entries;
+  entries.packets[0] = table[start];
+  entries.packets[1] = table[start + 1];
+  const Columns floats = widen(entries);
   Turns turns;
 #pragma unroll
   for (int i = 0; i < width; i++) {
-    turns.cosine[i] = entries[2 * i / width].at[2 * i % width];
-    turns.sine[i] = entries[(2 * i + 1) / width].at[(2 * i + 1) % width];
+    turns.cosine[i] = floats.at[2 * i];
+    turns.sine[i] = floats.at[2 * i + 1];
   }
   return turns;
 }
 
 // Angles add when `cos + i sin` multiply.
-__device__ __forceinline__ Turns add_angles(Turns first, Turns second) {
+__device__ __forceinline__ Turns add_angles(Turns one, Turns other) {
   Turns sum;
 #pragma unroll
   for (int i = 0; i < width; i++) {
-    sum.cosine[i] = first.cosine[i] * second.cosine[i] - first.sine[i] * second.sine[i];
-    sum.sine[i] = first.cosine[i] * second.sine[i] + first.sine[i] * second.cosine[i];
+    sum.cosine[i] = one.cosine[i] * other.cosine[i] - one.sine[i] * other.sine[i];
+    sum.sine[i] = one.cosine[i] * other.sine[i] + one.sine[i] * other.cosine[i];
   }
   return sum;
 }
 
+// Adds the angles of a position's fraction.
+__device__ __forceinline__ Turns add_fraction(
+    Turns turns, const Settings* settings, float rest, uint32_t unit) {
+  const Turns frequencies = table_row(settings, 769, unit);
+  Turns small;
+#pragma unroll
+  for (int i = 0; i < width; i++) {
+    // The angle is within a radian, where six terms of each series are enough.
+    const float angle = rest * frequencies.cosine[i];
+    float cosine = 1.0f, sine = 1.0f;
+#pragma unroll
+    for (int n = 10; n > 0; n -= 2) {
+      cosine = 1.0f - angle * angle * (1.0f / (n * (n - 1))) * cosine;
+      sine = 1.0f - angle * angle * (1.0f / (n * (n + 1))) * sine;
+    }
+    small.cosine[i] = cosine;
+    small.sine[i] = angle * sine;
+  }
+  return add_angles(turns, small);
+}
+
 // The table has a row for each value of each digit of a position's size.
-template <int source>
-__device__ __forceinline__ Turns look_up(const float* table, float position, uint32_t unit) {
+template <bool has_fraction>
+__device__ __forceinline__ Turns look_up(const Settings* settings, float position, uint32_t unit) {
   // An invalid position becomes the one whose top digit is the row of NaN.
   const float size = fabsf(position) < 16777216.0f ? fabsf(position) : 16777216.0f;
   const uint32_t whole = static_cast<uint32_t>(size);
-  Turns turns = table_row(table, whole % 256, unit);
-  turns = add_angles(turns, table_row(table, 256 + whole / 256 % 256, unit));
+  Turns turns = table_row(settings, whole % 256, unit);
+  turns = add_angles(turns, table_row(settings, 256 + whole / 256 % 256, unit));
   if (whole >= 65536) {
-    turns = add_angles(turns, table_row(table, 512 + whole / 65536, unit));
+    turns = add_angles(turns, table_row(settings, 512 + whole / 65536, unit));
   }
-  if (source == fractions) {
-    float rest = size - static_cast<float>(whole);
-    Turns small = table_row(table, 769, unit); // The frequencies.
-#pragma unroll
-    for (int i = 0; i < width; i++) {
-      // The angle is within a radian, where six terms of each series are enough.
-      const float angle = rest * small.cosine[i];
-      float cosine = 1.0f, sine = 1.0f;
-#pragma unroll
-      for (int n = 10; n > 0; n -= 2) {
-        cosine = 1.0f - angle * angle * (1.0f / (n * (n - 1))) * cosine;
-        sine = 1.0f - angle * angle * (1.0f / (n * (n + 1))) * sine;
-      }
-      small.cosine[i] = cosine;
-      small.sine[i] = angle * sine;
-    }
-    turns = add_angles(turns, small);
+  if (has_fraction) {
+    turns = add_fraction(turns, settings, size - static_cast<float>(whole), unit);
   }
-  turns.sign = position < 0.0f ? -1.0f : 1.0f;
+#pragma unroll
+  for (int i = 0; i < width; i++) {
+    turns.sine[i] *= position < 0.0f ? -1.0f : 1.0f;
+  }
   return turns;
 }
 
-// `first` holds positions (axes, batch, seq), or cos (batch, seq, pairs) beside sin in
-// `second`. For one token they lie in rows, and `batch` is 0 if there is only one.
-template <bool one_token, int source, typename Pointer, typename Second>
-__device__ __forceinline__ Turns token_turns(
-    Pointer first, const int64_t* strides,
-    Second second, const int64_t* second_strides,
-    const float* table, uint32_t batch, uint32_t token, uint32_t unit) {
-  Turns turns = {};
-  if (source == given) {
-    first += one_token ? batch * pairs : batch * strides[0] + token * strides[1];
-    second += one_token ? batch * pairs : batch * second_strides[0] + token * second_strides[1];
+// Gives both columns of a pair its cos and sin.
+__device__ __forceinline__ Factors spread(Turns turns) {
+  Factors factors;
 #pragma unroll
-    for (int i = 0; i < width; i++) {
-      const uint32_t pair = unit * width + i;
-      turns.cosine[i] = static_cast<float>(first[one_token ? pair : pair * strides[2]]);
-      turns.sine[i] = static_cast<float>(second[one_token ? pair : pair * second_strides[2]]);
-    }
-    return turns;
+  for (int i = 0; i < width; i++) {
+    factors.cosine.at[first(i)] = factors.cosine.at[second(i)] = turns.cosine[i];
+    factors.sine.at[first(i)] = factors.sine.at[second(i)] = turns.sine[i];
   }
-  first += one_token ? batch : batch * strides[1] + token * strides[2];
-  // A float holds every valid position, and no invalid one can wrap round in it.
-  float position = static_cast<float>(first[0]);
-  if (!one_token && source == offsets && fabsf(position) < 1e9f) {
-    position = static_cast<float>(static_cast<int>(first[0]) + static_cast<int>(token));
-  }
-  return look_up<source>(table, position, unit);
+  return factors;
 }
 
-// The grid is (token and lane, run of q's or k's heads, batch). q and k are (batch,
-// heads, seq, head_dim). For one token they lie in rows, and no strides are read.
-template <
-    bool one_token, bool normalise, bool offset_weights, int source,
-    typename Input, typename Weight, typename First, typename Second, typename T>
-__device__ __forceinline__ void rotate(
-    uint3 at,
-    Input q, const int64_t* q_strides,
-    Input k, const int64_t* k_strides,
-    Weight q_weight, const int64_t* q_weight_strides,
-    Weight k_weight, const int64_t* k_weight_strides,
-    First first, const int64_t* first_strides,
-    Second second, const int64_t* second_strides,
-    const float* table, const uint32_t* sizes, const float* factors,
-    T* q_out, T* k_out) {
-  const uint32_t batch_step = sizes[2], q_runs = sizes[one_token ? 0 : 3];
-  const uint32_t run = one_token ? 1 : sizes[4], seq = one_token ? 1 : sizes[5];
-  const bool tokens_first = !one_token && sizes[6] != 0;
-  const float cos_gain = normalise ? 1.0f : factors[0], sin_gain = normalise ? 1.0f : factors[1];
-  const float eps = factors[0], weight_offset = factors[1]; // In their place, with the norm.
+// The three sources of cos and sin. Each has a `factors_at`, for one unit of a token.
 
-  const bool is_q = at.y < q_runs;
-  const uint32_t heads = sizes[is_q ? 0 : 1];
-  const uint32_t first_head = (is_q ? at.y : at.y - q_runs) * run;
-  const uint32_t unit = one_token ? at.x : at.x % lanes;
-  const uint32_t token = one_token ? 0 : at.x / lanes, batch = at.z;
+struct Token {
+  uint32_t batch;
+  uint32_t index;
+};
+
+// Each row's first position.
+template <typename T>
+struct Offsets {
+  const T* starts;
+};
+
+template <typename T>
+__device__ __forceinline__ Offsets<T> offsets(const T* starts) {
+  return Offsets<T>{starts};
+}
+
+template <typename T>
+__device__ __forceinline__ Factors factors_at(
+    Offsets<T> source, const Settings* settings, Token token, uint32_t unit) {
+  const T start = source.starts[token.batch * settings->batch_step];
+  // A float holds every valid position, and no invalid one can wrap round in it.
+  float position = static_cast<float>(start);
+  if (fabsf(position) < 1e9f) {
+    position = static_cast<float>(static_cast<int>(start) + static_cast<int>(token.index));
+  }
+  return spread(look_up<false>(settings, position, unit));
+}
+
+// Each token's position, as (axes, batch, seq).
+template <bool are_floats, typename T>
+struct Positions {
+  const T* values;
+  int64_t axis_stride;
+  int64_t batch_stride;
+  int64_t token_stride;
+};
+
+template <bool are_floats, typename T>
+__device__ __forceinline__ Positions<are_floats, T> positions(
+    const T* values, const int64_t* strides) {
+  return Positions<are_floats, T>{values, strides[0], strides[1], strides[2]};
+}
+
+template <bool are_floats, typename T>
+__device__ __forceinline__ Factors factors_at(
+    Positions<are_floats, T> source, const Settings* settings, Token token, uint32_t unit) {
+  const T* at =
+      source.values + token.batch * source.batch_stride + token.index * source.token_stride;
+  return spread(look_up<are_floats>(settings, static_cast<float>(at[0]), unit));
+}
+
+// The caller's cos or sin, as (batch, seq, pairs or columns).
+template <typename T>
+struct Table {
+  const T* entries;
+  int64_t batch_stride;
+  int64_t token_stride;
+  int64_t entry_stride;
+};
+
+template <typename Cos, typename Sin>
+struct Tables {
+  Table<Cos> cosine;
+  Table<Sin> sine;
+};
+
+template <typename Cos, typename Sin>
+__device__ __forceinline__ Tables<Cos, Sin> tables(
+    const Cos* cosine, const int64_t* cosine_strides,
+    const Sin* sine, const int64_t* sine_strides) {
+  return Tables<Cos, Sin>{
+      Table<Cos>{cosine, cosine_strides[0], cosine_strides[1], cosine_strides[2]},
+      Table<Sin>{sine, sine_strides[0], sine_strides[1], sine_strides[2]}};
+}
+
+template <typename T>
+__device__ __forceinline__ Columns entries_at(
+    Table<T> table, const Settings* settings, Token token, uint32_t unit) {
+  const T* row = table.entries + token.index * table.token_stride +
+      token.batch * settings->batch_step * table.batch_stride;
+  if (settings->is_wide != 0) {
+    return widen(load_unit(row, table.entry_stride, unit));
+  }
+  const Packet<T> packet = load(row + unit * width * table.entry_stride, table.entry_stride);
+  Columns entries;
+#pragma unroll
+  for (int i = 0; i < width; i++) {
+    entries.at[first(i)] = entries.at[second(i)] = static_cast<float>(packet.at[i]);
+  }
+  return entries;
+}
+
+template <typename Cos, typename Sin>
+__device__ __forceinline__ Factors factors_at(
+    Tables<Cos, Sin> source, const Settings* settings, Token token, uint32_t unit) {
+  Factors factors;
+  factors.cosine = entries_at(source.cosine, settings, token, unit);
+  factors.sine = entries_at(source.sine, settings, token, unit);
+  return factors;
+}
+
+// The arithmetic.
+
+// Applies the gain. To reverse is to transpose each pair's 2 x 2 matrix.
+__device__ __forceinline__ Factors adjust(Factors given, const Settings* settings) {
+  const bool is_reversed = settings->is_reversed != 0;
+  const float gain = settings->gain;
+  Factors factors;
+#pragma unroll
+  for (int i = 0; i < width; i++) {
+    const int a = first(i), b = second(i);
+    factors.cosine.at[a] = gain * given.cosine.at[a];
+    factors.cosine.at[b] = gain * given.cosine.at[b];
+    factors.sine.at[a] = gain * (is_reversed ? -given.sine.at[b] : given.sine.at[a]);
+    factors.sine.at[b] = gain * (is_reversed ? -given.sine.at[a] : given.sine.at[b]);
+  }
+  return factors;
+}
+
+__device__ __forceinline__ Columns turn(Columns x, Factors factors) {
+  Columns y;
+#pragma unroll
+  for (int i = 0; i < width; i++) {
+    const int a = first(i), b = second(i);
+    y.at[a] = x.at[a] * factors.cosine.at[a] - x.at[b] * factors.sine.at[a];
+    y.at[b] = x.at[a] * factors.sine.at[b] + x.at[b] * factors.cosine.at[b];
+  }
+  return y;
+}
+
+__device__ __forceinline__ float sum_of_squares(Columns x) {
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < 2 * width; i++) {
+    sum += x.at[i] * x.at[i];
+  }
+  return sum;
+}
+
+// Of the whole head, from each lane's share of the squares.
+__device__ __forceinline__ float inverse_rms(float squares, float eps) {
+#pragma unroll
+  for (uint32_t lane_mask = 1; lane_mask < lanes; lane_mask *= 2) {
+    squares += lane_value(squares, lane_mask);
+  }
+  return inverse_sqrt(squares * (1.0f / head_dim) + eps);
+}
+
+__device__ __forceinline__ Columns normalise(Columns x, float factor, Columns weights, float weight_offset) {
+#pragma unroll
+  for (int i = 0; i < 2 * width; i++) {
+    x.at[i] *= factor * (weight_offset + weights.at[i]);
+  }
+  return x;
+}
+
+// q or k, as (batch, heads, seq, head_dim), with its output and any norm weight.
+template <typename T, typename Weight>
+struct Operand {
+  const T* in;
+  int64_t batch_stride;
+  int64_t head_stride;
+  int64_t token_stride;
+  int64_t column_stride;
+  T* out;
+  const Weight* weight;
+};
+
+template <typename T, typename Weight = float>
+__device__ __forceinline__ Operand<T, Weight> operand(
+    const T* in, const int64_t* strides, T* out,
+    const Weight* weight = nullptr) {
+  return Operand<T, Weight>{in, strides[0], strides[1], strides[2], strides[3], out, weight};
+}
+
+// The grid is (token and lane, run of q's heads or else of k's, batch).
+template <bool has_norm, typename T, typename Weight, typename Source>
+__device__ __forceinline__ void rotate(
+    uint3 at, uint32_t seq, const uint32_t* constants,
+    Operand<T, Weight> q, Operand<T, Weight> k, Source source) {
+  const Settings* settings = (const Settings*)(constants);
+  const bool is_q = at.y < settings->q_runs;
+  const Operand<T, Weight> x = is_q ? q : k;
+  const uint32_t heads = is_q ? settings->q_heads : settings->k_heads;
+  const uint32_t run = settings->run;
+  const uint32_t first_head = (is_q ? at.y : at.y - settings->q_runs) * run;
+  const Token token = Token{at.z, at.x / lanes};
+  const uint32_t unit = at.x % lanes;
   // The grid is rounded up to whole blocks.
-  if (token >= seq || first_head >= heads) {
+  if (token.index >= seq || first_head >= heads) {
     return;
   }
 
-  const int64_t* strides = is_q ? q_strides : k_strides;
-  const int64_t stride = one_token ? 1 : strides[3];
-  Input x = is_q ? q : k;
-  T* out = is_q ? q_out : k_out;
-  if (one_token) {
-    x += (batch * heads + first_head) * head_dim;
-    out += (batch * heads + first_head) * head_dim;
-  } else {
-    x += batch * strides[0] + first_head * strides[1] + token * strides[2];
-    const uint32_t row = tokens_first ? token * heads + first_head : first_head * seq + token;
-    out += (int64_t(batch) * (heads * seq) + row) * head_dim;
-  }
-
   // What all the heads of a run share.
-  float scales[2 * width];
-  const Turns turns = token_turns<one_token, source>(
-      first, first_strides, second, second_strides, table, batch * batch_step, token, unit);
-  if (normalise) {
-    const int64_t step = one_token ? 1 : (is_q ? q_weight_strides : k_weight_strides)[0];
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-      Weight weight = (is_q ? q_weight : k_weight) + column(unit, side) * step;
-#pragma unroll
-      for (int i = 0; i < width; i++) {
-        const float scale = static_cast<float>(weight[i * step]);
-        scales[side * width + i] = offset_weights ? weight_offset + scale : scale;
-      }
-    }
+  Factors factors;
+  Columns weights;
+  factors = adjust(factors_at(source, settings, token, unit), settings);
+  if (has_norm) {
+    weights = widen(load_unit(x.weight, 1, unit));
   }
 
-  for (uint32_t done = 0; done < run && (one_token || first_head + done < heads); done++) {
-    Packet<T> packets[2];
-    float values[2 * width];
+  const bool is_tokens_first = settings->is_tokens_first != 0;
+  const float eps = settings->eps, weight_offset = settings->weight_offset;
+  for (uint32_t head = first_head; head < first_head + run && head < heads; head++) {
+    const T* in =
+        x.in + token.batch * x.batch_stride + head * x.head_stride + token.index * x.token_stride;
+    const uint32_t row = is_tokens_first ? token.index * heads + head : head * seq + token.index;
+    T* out = x.out + (int64_t(token.batch) * (heads * seq) + row) * head_dim;
+
+    Unit<T> loaded;
     float squares = 0.0f;
-    load(x + column(unit, 0) * stride, stride, packets[0]);
-    load(x + column(unit, 1) * stride, stride, packets[1]);
-#pragma unroll
-    for (int i = 0; i < 2 * width; i++) {
-      values[i] = static_cast<float>(packets[i / width].at[i % width]);
-      squares += values[i] * values[i];
+    loaded = load_unit(in, x.column_stride, unit);
+    squares += sum_of_squares(widen(loaded));
+    const float factor = has_norm ? inverse_rms(squares, eps) : 1.0f;
+    Columns values = widen(loaded);
+    if (has_norm) {
+      values = normalise(values, factor, weights, weight_offset);
     }
-    float inverse_rms = 1.0f;
-    if (normalise) {
-#pragma unroll
-      for (uint32_t lane_mask = 1; lane_mask < lanes; lane_mask *= 2) {
-        squares += lane_value(squares, lane_mask);
-      }
-      inverse_rms = inverse_sqrt(squares * (1.0f / head_dim) + eps);
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * width; i++) {
-      values[i] *= normalise ? scales[i] : 1.0f;
-    }
-    const float cos_factor = cos_gain * inverse_rms;
-    const float sin_factor = sin_gain * inverse_rms * turns.sign;
-#pragma unroll
-    for (int i = 0; i < width; i++) {
-      const int one = i, other = one + width;
-      const float a = values[one], b = values[other];
-      const float c = turns.cosine[i] * cos_factor, s = turns.sine[i] * sin_factor;
-      values[one] = a * c - b * s;
-      values[other] = a * s + b * c;
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * width; i++) {
-      packets[i / width].at[i % width] = static_cast<T>(values[i]);
-    }
-    *(Packet<T>*)(out + column(unit, 0)) = packets[0];
-    *(Packet<T>*)(out + column(unit, 1)) = packets[1];
-    if (!one_token) {
-      x += strides[1];
-      out += tokens_first ? head_dim : int64_t(seq) * head_dim;
-    }
+    store_unit(out, unit, narrow<T>(turn(values, factors)));
   }
 }
 

@@ -10,52 +10,24 @@ Outputs keep shape and dtype; the arithmetic is float32, rounded once.
 offset: The first token's position: an int, or integers of shape `()` or `(batch,)`.
 positions: Replaces `offset`: integers or floats of shape `(seq,)` or `(batch, seq)`.
 cos_sin: Replaces both: two tables of shape `(seq, 64)` or `(batch, seq, 64)`.
+    With 128 entries a token, each column has its own, as in `apply_rotary_pos_emb`.
 seq_axis: The inputs' axis of tokens. Their batch is axis 0, and a batch of 1 broadcasts.
 backend: One of BACKENDS. None takes the fastest for the default device.
 
 Valid positions have `abs(p) < POSITION_LIMIT`. Past that, an int offset raises
-ValueError, and an array's tokens come out as NaN.
+ArgumentError, and an array's tokens come out as NaN.
 """
 
-import base64
 from collections.abc import Callable
 from typing import Any, ClassVar, Final, cast
 
 import mlx.core as mx
 
-try:
-    from . import (
-        _backend,
-        _cpu,
-        _cpu_layouts,
-        _cpu_loops,
-        _cpu_norm,
-        _cpu_rows,
-        _kernel,
-        _modules,
-        _qwen3_data,
-        _rotation,
-    )
+from . import _qwen3_data as _data  # First, since it checks the files below.
 
-    for _file, _stamp in [
-        (_backend, "97a54b163c6a"),
-        (_cpu, "e29396544958"),
-        (_cpu_layouts, "bc88850d160e"),
-        (_cpu_loops, "8d6e1b699b9d"),
-        (_cpu_norm, "c173688df1fd"),
-        (_cpu_rows, "4103aa8774f8"),
-        (_kernel, "03a9d5cdd5b5"),
-        (_modules, "c1e2db0096ab"),
-        (_qwen3_data, "d59d89489eb8"),
-        (_rotation, "e6efc087a5d8"),
-    ]:
-        if _stamp != _file.STAMP:
-            raise ImportError(f"{_file.__name__} has another stamp")
-except (AttributeError, ImportError) as error:
-    raise ImportError(
-        f"{__name__} and the files that it uses are from different builds; "
-        "run `ropegen build`, and start this program again"
-    ) from error
+# isort: split
+from . import _arguments, _cpu, _kernel, _modules, _rotation
+from ._call import Arrays, Tables, Variant
 
 HEAD_DIM: Final = 128
 ROTARY_DIM: Final = 128
@@ -73,60 +45,78 @@ SPEC: Final[dict[str, Any]] = {
     "rotary_dim": 128,
 }
 
-_Pair = tuple[mx.array, mx.array]
-_BYTES = mx.array(cast(Any, base64.b64decode(_qwen3_data.ROWS)))
-_ROWS = _BYTES.view(mx.complex64).reshape(-1, ROTARY_DIM // 2)
-mx.eval(_ROWS)  # A lazy array cannot be used from another thread.
+
+def _turn(x: mx.array, first: Tables, second: Tables) -> mx.array:
+    """The rotation, given cos and sin for the first and second column of each pair."""
+    a, b = _sides(x.astype(mx.float32))
+    sides = [a * first.cos - b * first.sin, a * second.sin + b * second.cos]
+    return mx.concatenate(sides, -1)
 
 
-def _look_up(positions: mx.array) -> _Pair:
+def _sides(columns: mx.array) -> Arrays:
+    """The first column of each pair, and the second."""
+    return columns[..., :64], columns[..., 64:]
+
+
+def _look_up(positions: mx.array) -> Tables:
     """cos and sin, `(batch, seq, pairs)`, for positions `(axes, batch, seq)`."""
+    rows = _TABLE.view(mx.complex64)
     sign = mx.where(positions < 0, -1.0, 1.0)
     size = positions.astype(mx.float32) * sign
     size = mx.where(size < POSITION_LIMIT, size, 2**24)  # That one's row is NaN.
     whole = mx.stop_gradient(size.astype(mx.int32))
     # A row of `cos + i sin` for each digit: angles add when such numbers multiply.
-    turns = _ROWS[whole % 256]
-    turns *= _ROWS[256 + whole // 256 % 256]
-    turns *= _ROWS[512 + whole // 65536]
+    turns = rows[whole % 256]
+    turns *= rows[256 + whole // 256 % 256]
+    turns *= rows[512 + whole // 65536]
     cos, sin = turns.real, turns.imag
     if mx.issubdtype(positions.dtype, mx.floating):
-        angles = (size - whole)[..., None] * _ROWS[-1].real
+        angles = (size - whole)[..., None] * rows[-1].real
         cos, sin = (
             cos * angles.cos() - sin * angles.sin(),
             cos * angles.sin() + sin * angles.cos(),
         )
     sin *= sign[..., None]
-    return cos[0], sin[0]
+    return Tables(cos[0], sin[0])
 
 
-def _turn(x: mx.array, cos: mx.array, sin: mx.array) -> mx.array:
-    a, b = mx.split(x.astype(mx.float32), 2, -1)
-    return mx.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
+if _data.STAMP != "95f5934f4c1d":
+    raise ImportError(
+        f"{__name__} and its table are from different builds; run `ropegen build`"
+    )
 
-
-_ROTATION = _rotation.Rotation(
-    _look_up,
-    _turn,
+# Straight from bytes: a process that has evaluated an MLX operation cannot fork.
+_TABLE = mx.array(cast(Any, memoryview(_data.ROWS).cast("f", (770, ROTARY_DIM))))
+_VARIANT = Variant(
     head_dim=HEAD_DIM,
     pairs=ROTARY_DIM // 2,
+    layout=LAYOUT,
     axes=1,
     limit=POSITION_LIMIT,
-    inverse_gain=-1.0,
+    attention_factor=1.0,
+    table=_data.ROWS,
+    look_up=_look_up,
+    sides=_sides,
+    turn=_turn,
+)
+_ROTATION = _rotation.Rotation(
+    _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            "metal", "qwen3.metal", "e65af07e7e75", _ROWS, lanes=16, axes=1
+            _VARIANT, "metal", "qwen3.metal", stamp="32cf2c2adfa0", lanes=16
         ),
         "cuda": _kernel.Kernel(
-            "cuda", "qwen3.cu", "16f5a2759ac1", _ROWS, lanes=16, axes=1
+            _VARIANT, "cuda", "qwen3.cu", stamp="cf8f7092ab01", lanes=16
         ),
-        "cpu": _cpu.Cpu(
-            _ROWS, _look_up, HEAD_DIM, LAYOUT, POSITION_LIMIT, digit_bits=[8, 8, 8]
-        ),
+        "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[8, 8, 8]),
     },
 )
+_Pair = tuple[mx.array, mx.array]
 _run_one: Callable[..., mx.array] = _ROTATION.run
 _run_two: Callable[..., _Pair] = _ROTATION.run
+
+# The functions below refuse an argument with this, as a ValueError or a TypeError.
+ArgumentError = _arguments.ArgumentError
 
 
 def rope(
@@ -140,8 +130,8 @@ def rope(
     backend: str | None = None,
 ) -> mx.array:
     """Rotate `x`, or with `inverse` undo that."""
-    gain = _ROTATION.inverse_gain if inverse else 1.0
-    return _run_one((x,), offset, positions, cos_sin, backend, (1, seq_axis, gain))
+    entry = "inverse" if inverse else "rope"
+    return _run_one(entry, (x,), offset, positions, cos_sin, seq_axis, backend)
 
 
 def rope_qk(
@@ -155,7 +145,33 @@ def rope_qk(
     backend: str | None = None,
 ) -> _Pair:
     """Rotate `q` and `k` together."""
-    return _run_two((q, k), offset, positions, cos_sin, backend, (2, seq_axis, 1.0))
+    return _run_two("rope_qk", (q, k), offset, positions, cos_sin, seq_axis, backend)
+
+
+def norm_rope(
+    x: mx.array,
+    weight: mx.array | None,
+    eps: float,
+    offset: int | mx.array = 0,
+    *,
+    positions: mx.array | None = None,
+    cos_sin: _Pair | None = None,
+    seq_axis: int = -2,
+    weight_offset: float = 0.0,
+    backend: str | None = None,
+) -> mx.array:
+    """Apply RMSNorm, times `weight_offset + weight`, to each head; then rotate."""
+    return _run_one(
+        "norm_rope",
+        (x, weight),
+        offset,
+        positions,
+        cos_sin,
+        seq_axis,
+        backend,
+        float(eps),
+        float(weight_offset),
+    )
 
 
 def norm_rope_qk(
@@ -172,10 +188,17 @@ def norm_rope_qk(
     weight_offset: float = 0.0,
     backend: str | None = None,
 ) -> _Pair:
-    """Apply RMSNorm, times `weight_offset + weight`, to each head; then rotate."""
-    options = (2, seq_axis, 1.0, float(eps), float(weight_offset))
+    """`norm_rope` for `q` and `k` together."""
     return _run_two(
-        (q, k, q_weight, k_weight), offset, positions, cos_sin, backend, options
+        "norm_rope_qk",
+        (q, k, q_weight, k_weight),
+        offset,
+        positions,
+        cos_sin,
+        seq_axis,
+        backend,
+        float(eps),
+        float(weight_offset),
     )
 
 
@@ -188,12 +211,13 @@ def shift(
 ) -> mx.array:
     """Move every token of `x`, which is rotated already, by `offset` positions."""
     positions = _ROTATION.repeat(offset, x, seq_axis)
-    return _run_one((x,), 0, positions, None, backend, (1, seq_axis, 1.0))
+    return _run_one("shift", (x,), 0, positions, None, seq_axis, backend)
 
 
 def cos_sin(positions: mx.array) -> _Pair:
     """The float32 tables for these positions, each `(batch or 1, seq, 64)`."""
-    return _ROTATION.cos_sin(positions)
+    cos, sin = _ROTATION.cos_sin(positions)
+    return cos, sin
 
 
 class RoPE(_modules.RoPEBase):
@@ -213,7 +237,7 @@ class RotaryEmbedding(_modules.RotaryEmbeddingBase):
 
     _rotation = _ROTATION
     _built: ClassVar = SPEC | {
-        "inv_freq": _qwen3_data.INV_FREQ,
+        "inv_freq": _data.INV_FREQ,
         "attention_factor": 1.0,
         "pair_axes": [0] * 64,
     }

@@ -14,7 +14,6 @@ from ropegen.errors import InputError
 # Shared files are known by name, so that a user's copy of one is never deleted.
 # When a release drops one, it goes here.
 RETIRED_FILES = {
-    "_arguments.py",
     "_casts.py",
     "_frozen.py",
     "_fusion.py",

@@ -58,7 +58,12 @@ class Folder:
             return []
         module = table_module(name) if name else file.removesuffix(".py")
         mention = re.compile(rf"\b{re.escape(module)}\b")
-        return [copy for copy in self.copies if mention.search(self.files[copy])]
+        return [copy for copy in self.copies if mention.search(self._with_table(copy))]
+
+    def _with_table(self, file: str) -> str:
+        """A module's text, and that of its table, which lists the shared files."""
+        tables = set(re.findall(r"\b_\w+_data\b", self.files[file]))
+        return self.files[file] + "".join(self.files.get(f"{t}.py", "") for t in tables)
 
     def outdated(self, wanted: dict[str, str]) -> dict[str, str]:
         """The wanted files that need writing, each as "missing" or "stale"."""
@@ -73,11 +78,12 @@ class Folder:
         return file == PACKAGE_FILE and text is not None and not has_header(text)
 
     def is_one_build(self, name: str, backends: Sequence[str]) -> bool:
-        """Whether a variant's module quotes the stamp of each file that it uses."""
+        """Whether a variant quotes the stamp of each file that it uses."""
         modules = [table_module(name), *shared_modules(backends)]
         used = [*(f"{m}.py" for m in modules), *kernel_files(name, backends).values()]
         stamps = (_STAMP.search(self.files.get(file, "")) for file in used)
-        return all(stamp and stamp[1] in self.files[f"{name}.py"] for stamp in stamps)
+        quotes = _STAMP.sub("", self._with_table(f"{name}.py"))
+        return all(stamp and stamp[1] in quotes for stamp in stamps)
 
     def stored_project(self, name: str) -> Project:
         """The project that gives a variant again, from the constants in its module."""

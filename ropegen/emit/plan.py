@@ -96,8 +96,7 @@ def _share(bits: int, digits: int) -> list[int]:
 
 
 def plan_kernel(spec: Spec) -> KernelPlan:
-    # MLX passes an array of under 8 elements as `constant`, where packets cannot be read.
-    width = math.gcd(4, spec.pairs, spec.head_dim // 2) if spec.head_dim >= 8 else 1
+    width = math.gcd(4, spec.pairs, spec.head_dim // 2)
     units = spec.head_dim // (2 * width)
     # A power of two, so that a head's lanes can add up their squares by shuffling.
     lanes = min(SIMD_WIDTH, 1 << (units - 1).bit_length())
@@ -116,12 +115,13 @@ def kernel_files(name: str, backends: Sequence[str]) -> dict[str, str]:
 
 def shared_modules(backends: Sequence[str]) -> list[str]:
     """The shared modules that a variant with these backends imports."""
-    modules = {"_rotation", "_modules"}
+    modules = {"_arguments", "_backend", "_call", "_modules"}
+    modules |= {"_plain", "_replay", "_rotation"}
     if "cpu" in backends:
         parts = ("layouts", "loops", "norm", "rows")
-        modules |= {"_backend", "_cpu", *(f"_cpu_{part}" for part in parts)}
+        modules |= {"_cpu", *(f"_cpu_{part}" for part in parts)}
     if KERNEL_SUFFIXES.keys() & backends:
-        modules |= {"_backend", "_kernel"}
+        modules.add("_kernel")
     return sorted(modules)
 
 

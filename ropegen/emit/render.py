@@ -77,18 +77,17 @@ def render_variant(project: Project, name: str) -> dict[str, str]:
         "pair_axes": pair_axes(spec),
         "header": _header(project, name, exact.choice),
     }
-    data = _stamp(
-        _python("table.py.jinja", context, encoded=encode_table(exact, table))
-    )
+    stamps = {m: _shared(m).stamp for m in shared_modules(project.backends)}
+    encoded = encode_table(exact, table)
+    data = _stamp(_python("table.py.jinja", context, encoded=encoded, stamps=stamps))
     kernels = {
         backend: _stamp(ENVIRONMENT.get_template(f"{backend}.jinja").render(context))
         for backend in sources
     }
-    stamps = {m: _shared(m).stamp for m in shared_modules(project.backends)}
     module = _python(
         "variant.py.jinja",
         context,
-        stamps=dict(sorted({**stamps, table_module(name): data.stamp}.items())),
+        data_stamp=data.stamp,
         kernel_stamps={backend: kernel.stamp for backend, kernel in kernels.items()},
     )
     files = {f"{name}.py": module, f"{table_module(name)}.py": data.text}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
+from ropegen.verify.forms import Form
 from ropegen.verify.oracle import Floats
 
 EPS = 1e-3  # Large enough that leaving it out shows.
@@ -16,6 +17,7 @@ Entry = Literal[
     "inverse",
     "gradient",
     "rope_qk",
+    "norm_rope",
     "norm_rope_qk",
     "shift",
     "cos_sin",
@@ -45,6 +47,13 @@ class Case:
     eps: float = EPS
     # Whether the arithmetic rounds nothing, so that only one result is right.
     is_exact: bool = False
+
+    @property
+    def form(self) -> Form:
+        if self.cos_sin or self.entry == "cos_sin":
+            return Form("tables", bool(self.weights))
+        has_positions = self.positions is not None or self.entry == "shift"
+        return Form("positions" if has_positions else "offset", bool(self.weights))
 
     def token_positions(self, seq: int) -> Floats:
         """Each token's position, as `(axes, batch, seq)`."""
@@ -76,8 +85,10 @@ class Case:
                 return variant.rope(*xs, inverse=True, **options)
             case "gradient":
                 return mx.vjp(lambda *x: variant.rope_qk(*x, **options), xs, xs)[1]
-            case "norm_rope_qk":
-                return variant.norm_rope_qk(*xs, *self.weights, self.eps, **options)
+            case "norm_rope" | "norm_rope_qk":
+                return getattr(variant, self.entry)(
+                    *xs, *self.weights, self.eps, **options
+                )
             case "cos_sin":
                 tables = variant.cos_sin(options.pop("positions"))
                 return variant.rope(*xs, cos_sin=tables, **options)

@@ -22,6 +22,7 @@ def cases(spec: Spec) -> list[Case]:
         *maker.given_tables(),
         *maker.layouts(),
         *maker.norms(),
+        *maker.libraries(),
     ]
 
 
@@ -74,7 +75,7 @@ class _Cases:
         return mx.array(values)[(slice(None, None, 2),) * len(shape)].T
 
     def decoding(self) -> Iterator[Case]:
-        """One token, which has a kernel of its own, and calls that repeat."""
+        """One token, and calls that repeat."""
         last, qk = self._last, self.qk(3, 1)
         offsets = mx.array([last, -1, self._spec.max_len - 1])
         yield Case("one token at each row's offset", "rope", qk[:1], offsets)
@@ -229,6 +230,36 @@ class _Cases:
                 self.qk(2, 1),
                 cos_sin=tables,
             )
+        wide = self.draw(2, 3, 4 * pairs)[..., ::2], self.draw(2 * pairs, 3, 2).T
+        yield Case("full-width tables", "rope_qk", qk, cos_sin=wide)
+        yield Case("the gradient by full-width tables", "gradient", qk, cos_sin=wide)
+        shared = self.draw(3, 2 * pairs), self.draw(3, 2 * pairs)
+        yield Case("full-width tables, transposed", "inverse", qk[:1], cos_sin=shared)
+
+    def libraries(self) -> Iterator[Case]:
+        """MLX compiles a library for each mix of dtypes, so here is each usual one."""
+        for label, dtype in DTYPES.items():
+            other = mx.bfloat16 if dtype == mx.float32 else mx.float32
+            packed = self.heads(9, 1, 4, dtype=dtype).swapaxes(1, 2)
+            qk, tables = (packed[:, :2], packed[:, 3:]), self.draw(
+                2, 9, 1, self._spec.rotary_dim
+            )
+            places: dict[str, dict[str, Any]] = {
+                "offsets": {"offset": self.places(9)},
+                "positions": {"positions": self.places(9, 1)},
+                "fractions": {"positions": self.places(9, 1, dtype=np.float32)},
+                "its own tables": {"cos_sin": tuple(tables.astype(dtype))},
+                "other tables": {"cos_sin": tuple(tables.astype(other)[..., ::2])},
+            }
+            for source, place in places.items():
+                name = f"decoding in {label}, with {source}"
+                yield Case(f"{name}: q alone", "rope", qk[:1], **place)
+                yield Case(name, "rope_qk", qk, **place)
+                for weights in (self.weights(dtype), self.weights(other)):
+                    normed = f"{name} and a norm in {weights[0].dtype}"
+                    yield Case(normed, "norm_rope_qk", qk, weights=weights, **place)
+                    normed, weight = f"{normed}: q alone", weights[:1]
+                    yield Case(normed, "norm_rope", qk[:1], weights=weight, **place)
 
     def layouts(self) -> Iterator[Case]:
         dim, seq, top = self._spec.head_dim, self._seq, self._top
@@ -317,6 +348,18 @@ class _Cases:
             yield Case(
                 f"the norm with {label}", "norm_rope_qk", qk, weights=weights, **form
             )
+        options: dict[str, Any] = {"weights": weights[:1], "weight_offset": 1.5}
+        yield Case(
+            "the norm of q alone",
+            "norm_rope",
+            qk[:1],
+            self.places(2),
+            seq_axis=1,
+            **options,
+        )
+        yield Case(
+            "the norm, at rank 2", "norm_rope", (qk[0][0, 0, :1],), weights=(None,)
+        )
         first = qk[0].swapaxes(1, 2), qk[1].swapaxes(1, 2)
         yield Case(
             "the norm, tokens first",
@@ -335,8 +378,10 @@ class _Cases:
             weights=weights,
             weight_offset=-1.0,
         )
-        mixed = None, weights[1].astype(mx.bfloat16)
-        yield Case("no weight for q", "norm_rope_qk", qk, weights=mixed)
+        half = weights[1].astype(mx.bfloat16)
+        yield Case("no weight for q", "norm_rope_qk", qk, weights=(None, half))
+        yield Case("no weights", "norm_rope_qk", qk, weights=(None, None))
+        yield Case("unlike weights", "norm_rope_qk", qk, weights=(weights[0], half))
         # In a long sum, equal squares round the same way, and small ones vanish.
         even = mx.broadcast_to(qk[0][..., :1], qk[0].shape)
         spike = mx.where(mx.arange(self._spec.head_dim) == 0, 1024.0, 0.249)

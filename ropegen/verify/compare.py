@@ -8,9 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from ropegen.config.spec import MAX_ANGLE, Spec
-from ropegen.generic import RotaryEmbedding
+from ropegen.generic import RotaryEmbedding, apply_rotary_pos_emb
 from ropegen.verify.case import Case, to_numpy
-from ropegen.verify.oracle import Floats, Oracle, rms_norm
+from ropegen.verify.oracle import Floats, Oracle, Turns, rms_norm
 
 ARITHMETIC_ERROR = 1e-6
 # The norm adds a sum of squares, a square root and two products, all in float32.
@@ -114,14 +114,17 @@ class _Answer:
         )
         positions = direction * case.token_positions(x.shape[-2])
         angles = oracle.angles(x.shape, positions)
-        turns = oracle.attention_factor * gain * np.exp(1j * angles)
+        turns = seconds = oracle.attention_factor * gain * np.exp(1j * angles)
         if case.cos_sin:
-            cos, sin = (np.array(to_numpy(table), ndmin=3) for table in case.cos_sin)
-            turns = gain * oracle.over_heads(cos + direction * 1j * sin, x.ndim)
+            cos, sin = (oracle.sides(to_numpy(t), x.ndim) for t in case.cos_sin)
+            # A transpose also exchanges the two sines of a pair.
+            both = zip(cos, sin[::direction], strict=True)
+            turns, seconds = (gain * (c + direction * 1j * s) for c, s in both)
+        magnitudes = np.maximum(np.abs(turns), np.abs(seconds))
 
         # Each element's pair's length after the rotation; 0 in the tail.
-        self.lengths = oracle.per_column(x, np.abs(turns))
-        values, sizes = oracle.turn(x, turns), self.lengths.copy()
+        self.lengths = oracle.per_column(x, magnitudes)
+        values, sizes = oracle.turn(x, turns, seconds), self.lengths.copy()
         rounding, tiny = ROUNDING[case.inputs[index].dtype]
         relative = ARITHMETIC_ERROR + rounding
         if case.weights:
@@ -143,21 +146,32 @@ class _Answer:
         self.exact = Expectation(values, bound)
 
         self.generic = None
-        if case.cos_sin or x.shape[-1] != oracle.spec.head_dim or not x.size:
+        if x.shape[-1] != oracle.spec.head_dim or not x.size or case.is_exact:
             return
-        head, where = mx.array(x), mx.array(positions)
-        theirs = to_numpy(
-            generic(head, head, positions=where[0] if len(where) == 1 else where)[0]
-        )
-        theirs[..., : oracle.spec.rotary_dim] *= gain
+        if case.cos_sin:
+            theirs = _apply_tables(oracle, x, turns, seconds)
+        else:
+            head, at = mx.array(x), mx.array(positions)
+            at = at[0] if len(at) == 1 else at
+            theirs = to_numpy(generic(head, head, positions=at)[0])
+            theirs[..., : oracle.spec.rotary_dim] *= gain
         drift = DRIFT_PER_RADIAN * np.abs(angles) + ARITHMETIC_ERROR
-        bound = bound + oracle.per_column(x, np.abs(turns) * drift)
+        bound = bound + oracle.per_column(x, magnitudes * drift)
         # It says nothing about invalid positions, or once its angles are a radian out.
         silent = oracle.per_column(np.ones_like(x), np.where(drift < 1, 0.0, 1.0)) > 0
         silent |= ~np.isfinite(values)
         self.generic = Expectation(
             np.where(silent, values, theirs), np.where(silent, np.inf, bound)
         )
+
+
+def _apply_tables(oracle: Oracle, x: Floats, turns: Turns, seconds: Turns) -> Floats:
+    """By the generic module's helper, with the columns in the order that it pairs."""
+    order, y = np.concatenate([oracle.first, oracle.second]), x.copy()
+    table = np.concatenate([turns, seconds], -1)
+    arrays = (mx.array(part) for part in (x[..., order], table.real, table.imag))
+    y[..., order] = to_numpy(apply_rotary_pos_emb(*arrays))
+    return y
 
 
 def _require_same_tail(x: mx.array, y: mx.array, start: int) -> None:

@@ -15,7 +15,7 @@ from ropegen.verify.oracle import Oracle
 
 def check_interface(variant: Any, oracle: Oracle) -> None:
     spec = oracle.spec
-    if not hasattr(variant, "POSITION_LIMIT"):
+    if not hasattr(variant, "ArgumentError"):
         raise Mismatch("it is from an earlier release; run `ropegen build`")
     if parse(Spec, variant.SPEC, "SPEC").to_table() != spec.to_table():
         raise Mismatch("SPEC is not the configuration")
@@ -43,7 +43,10 @@ def _check_constructors(variant: Any, oracle: Oracle) -> None:
     spec = oracle.spec
     base = spec.base if spec.inv_freq is None else None
     scale = 1 / spec.scaling.factor if isinstance(spec.scaling, Linear) else 1
-    variant.RoPE(spec.rotary_dim, spec.layout == "interleaved", base, scale)
+    settings = spec.rotary_dim, spec.layout == "interleaved", base, scale
+    module = variant.RoPE(*settings)
+    if (module.dims, module.traditional, module.base, module.scale) != settings:
+        raise Mismatch("RoPE's attributes are not the configuration's")
     with _refusing("another scale"):
         variant.RoPE(scale=1.001 * scale)
     variant.RotaryEmbedding(

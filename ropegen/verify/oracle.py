@@ -10,6 +10,7 @@ from ropegen.config.spec import Spec
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
+Turns: TypeAlias = NDArray[np.complex128]
 
 
 class Oracle:
@@ -19,8 +20,8 @@ class Oracle:
         self.pair_axes = _pair_axes(spec)
         pairs = np.arange(spec.rotary_dim // 2)
         is_half = spec.layout == "half"
-        self._first = pairs if is_half else 2 * pairs
-        self._second = self._first + (len(pairs) if is_half else 1)
+        self.first = pairs if is_half else 2 * pairs
+        self.second = self.first + (len(pairs) if is_half else 1)
 
     def angles(self, shape: tuple[int, ...], positions: Floats | Ints) -> Floats:
         """Each pair's angle, for positions `(axes, batch, seq)`; NaN past the limit."""
@@ -39,18 +40,29 @@ class Oracle:
     def rotate(self, x: Floats, angles: Floats, magnitude: float) -> Floats:
         return self.turn(x, magnitude * np.exp(1j * angles))
 
-    def turn(self, x: Floats, turns: NDArray[np.complex128]) -> Floats:
-        """Each pair of `x`, multiplied as a complex number."""
-        a, b, out = x[..., self._first], x[..., self._second], x.copy()
-        out[..., self._first] = a * turns.real - b * turns.imag
-        out[..., self._second] = a * turns.imag + b * turns.real
+    def turn(self, x: Floats, turns: Turns, seconds: Turns | None = None) -> Floats:
+        """Each pair of `x`, multiplied as a complex number.
+
+        With `seconds`, that product gives the first column, and theirs the second.
+        """
+        seconds = turns if seconds is None else seconds
+        a, b, out = x[..., self.first], x[..., self.second], x.copy()
+        out[..., self.first] = a * turns.real - b * turns.imag
+        out[..., self.second] = a * seconds.imag + b * seconds.real
         return out
+
+    def sides(self, table: Floats, ndim: int) -> tuple[Floats, Floats]:
+        """A caller's table of either width: its entries for each column of the pairs."""
+        table = self.over_heads(np.array(table, ndmin=3), ndim)
+        if table.shape[-1] == len(self.first):
+            return table, table
+        return table[..., self.first], table[..., self.second]
 
     def per_column(self, x: Floats, per_pair: Floats | float) -> Floats:
         """`per_pair` times each pair's length, in both its columns; 0 in the tail."""
-        sizes = per_pair * np.hypot(x[..., self._first], x[..., self._second])
+        sizes = per_pair * np.hypot(x[..., self.first], x[..., self.second])
         out = np.zeros_like(x)
-        out[..., self._first] = out[..., self._second] = sizes
+        out[..., self.first] = out[..., self.second] = sizes
         return out
 
 

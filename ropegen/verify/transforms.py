@@ -2,42 +2,49 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from ropegen.verify.case import EPS, Case, to_numpy
+from ropegen.verify.case import Case, to_numpy
 from ropegen.verify.compare import Mismatch, References
+from ropegen.verify.forms import Form
 from ropegen.verify.oracle import Floats, Oracle, rms_norm
 
 # As a share of the typical slope. float32 gives about 1e-6.
 SLOPE_ERROR = 1e-4
 STEP = 1e-6
-WEIGHT_OFFSET = 0.5
 
 
 def transform_checks(
-    variant: Any, backend: str, references: References
+    variant: Any, backend: str, references: References, forms: Collection[Form]
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Each check's name, and a function that raises Mismatch if it fails."""
-    oracle, random = references.oracle, np.random.default_rng(0)
-    spec = oracle.spec
+    spec, random = references.oracle.spec, np.random.default_rng(0)
 
     def draw(*shape: int) -> mx.array:
         return mx.array(random.standard_normal(shape, np.float32))
 
     qk = draw(2, 3, 2, spec.head_dim), draw(2, 2, 2, spec.head_dim)
     weights = draw(spec.head_dim), draw(spec.head_dim)
-    fractions = mx.array([[0.0, 0.5], [-0.75, 0.25]])
-    tables = draw(2, 2, spec.pairs), draw(2, 2, spec.pairs)
-    for label, where in [("positions", [fractions]), ("tables", list(tables))]:
-        inputs = [*qk, *weights, *where]
-        check = functools.partial(_check_slopes, variant, backend, oracle, inputs)
-        yield f"derivatives of the norm, with {label}", check
-    case = Case("vmap", "norm_rope_qk", qk, weights=weights)
-    yield case.name, functools.partial(_check_vmap, variant, backend, references, case)
+    places: dict[str, dict[str, Any]] = {
+        "offsets": {},
+        "positions": {"positions": mx.array([[0.0, 0.5], [-0.75, 0.25]])},
+        "tables": {"cos_sin": tuple(draw(2, 2, 2, spec.pairs))},
+        "full-width tables": {"cos_sin": tuple(draw(2, 2, 2, spec.rotary_dim))},
+    }
+    norm: dict[str, Any] = {"weights": weights, "weight_offset": 0.5}
+    for label, place in places.items():
+        for case in (
+            Case(f"with {label}", "rope_qk", qk, **place),
+            Case(f"of the norm, with {label}", "norm_rope_qk", qk, **place, **norm),
+        ):
+            if case.form in forms:
+                check = _check_vmap if case.form.place == "offset" else _check_slopes
+                arguments = variant, backend, references, case
+                yield f"transforms {case.name}", functools.partial(check, *arguments)
 
 
 def _check_vmap(variant: Any, backend: str, references: References, case: Case) -> None:
@@ -53,29 +60,34 @@ def _check_vmap(variant: Any, backend: str, references: References, case: Case) 
 
 
 def _check_slopes(
-    variant: Any, backend: str, oracle: Oracle, inputs: list[mx.array]
+    variant: Any, backend: str, references: References, case: Case
 ) -> None:
-    """`inputs` are q, k, their weights, and then float positions or two tables."""
+    oracle, first_place = references.oracle, 2 + len(case.weights)
+    inputs: list[Any] = [
+        *case.inputs,
+        *case.weights,
+        *(case.cos_sin or [case.positions]),
+    ]
 
-    def ours(*arrays: mx.array) -> Any:
-        where = {"cos_sin": arrays[4:]} if arrays[5:] else {"positions": arrays[4]}
-        return variant.norm_rope_qk(
-            *arrays[:4], EPS, **where, weight_offset=WEIGHT_OFFSET, backend=backend
-        )
+    def ours(*arrays: Any) -> Any:
+        places: Any = arrays[first_place:]
+        place = {"cos_sin": places} if case.cos_sin else {"positions": places[0]}
+        parts: Any = {"inputs": arrays[:2], "weights": arrays[2:first_place]}
+        return dataclasses.replace(case, **parts, **place).run(variant, backend)
 
     random = np.random.default_rng(1)
     seeds = [mx.array(random.standard_normal(x.shape, np.float32)) for x in inputs[:2]]
     gradients = mx.vjp(ours, inputs, seeds)[1]
     # A position's step must be small beside the shortest wave.
     steps = [STEP] * len(inputs)
-    steps[4] /= 1 if inputs[5:] else max(1, np.abs(oracle.inv_freq).max())
+    steps[-1] /= 1 if case.cos_sin else max(1, np.abs(oracle.inv_freq).max())
     for index, array in enumerate(inputs):
         direction = mx.array(random.standard_normal(array.shape, np.float32))
         moved = []
         for step in (steps[index], -steps[index]):
             values = [to_numpy(x) for x in inputs]
             values[index] += step * to_numpy(direction)
-            moved.append(_exact(oracle, values))
+            moved.append(_exact(oracle, case, values))
         slope = (moved[0] - moved[1]) / (2 * steps[index])
         bound = SLOPE_ERROR * np.linalg.norm(slope)
 
@@ -90,14 +102,18 @@ def _check_slopes(
             raise Mismatch(f"the gradient is wrong for argument {index}")
 
 
-def _exact(oracle: Oracle, values: list[Floats]) -> Floats:
-    if values[5:]:
-        turns = oracle.over_heads(values[4] + 1j * values[5], 4)
+def _exact(oracle: Oracle, case: Case, values: list[Floats]) -> Floats:
+    xs = values[:2]
+    if case.cos_sin:
+        cos, sin = (oracle.sides(table, 4) for table in values[-2:])
+        turns = [c + 1j * s for c, s in zip(cos, sin, strict=True)]
     else:
-        angles = oracle.angles(values[0].shape, values[4][None])
-        turns = oracle.attention_factor * np.exp(1j * angles)
-    normed = (rms_norm(values[i], WEIGHT_OFFSET + values[i + 2], EPS) for i in (0, 1))
-    return np.concatenate([oracle.turn(x, turns).ravel() for x in normed])
+        angles = oracle.angles(xs[0].shape, values[-1][None])
+        turns = [oracle.attention_factor * np.exp(1j * angles)]
+    if case.weights:
+        scales = (case.weight_offset + weight for weight in values[2:4])
+        xs = [rms_norm(x, s, case.eps) for x, s in zip(xs, scales, strict=True)]
+    return np.concatenate([oracle.turn(x, *turns).ravel() for x in xs])
 
 
 def _flat(arrays: Sequence[mx.array]) -> Floats:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from ropegen.errors import InputError, VerificationError
 from ropegen.verify.case import Case
 from ropegen.verify.cases import cases, huge_case, large_cases
 from ropegen.verify.compare import Mismatch, References
+from ropegen.verify.forms import EVERY_FORM, Form
 from ropegen.verify.host.emulator import Host, uncompiled
 from ropegen.verify.host.program import KernelFault, is_installed
 from ropegen.verify.interface import check_interface
@@ -42,8 +43,12 @@ def verify_variant(
     backends: Sequence[str] | None = None,
     spec: Spec | None = None,
     compiler: Sequence[str] | None = None,
+    forms: Collection[Form] | None = None,
 ) -> Report:
-    """Run the text in `files`. Without `spec` and `backends`, the module gives them."""
+    """Run the text in `files`. Without `spec` and `backends`, the module gives them.
+
+    With `forms`, calls of any other form are neither compiled nor checked.
+    """
     files = {
         file: text for file, text in files.items() if variant_of(file) in (name, None)
     }
@@ -53,7 +58,7 @@ def verify_variant(
             variant: Any = load(name)
             spec = spec or parse(Spec, variant.SPEC, "SPEC")
             backends = variant.BACKENDS[1:] if backends is None else backends
-            verifier = _Verifier(variant, name, spec)
+            verifier = _Verifier(variant, name, spec, forms or EVERY_FORM)
             verifier.check_interface()
         hosts = {
             backend: stack.enter_context(Host(backend, compiler))
@@ -73,10 +78,18 @@ def verify_variant(
 
 
 class _Verifier:
-    def __init__(self, variant: Any, name: str, spec: Spec) -> None:
-        self._variant, self._name, self._spec = variant, name, spec
+    def __init__(
+        self, variant: Any, name: str, spec: Spec, forms: Collection[Form]
+    ) -> None:
+        self._variant, self._name, self._spec, self._forms = variant, name, spec, forms
         self._references = References(spec)
-        self.cases, self.worst_error = cases(spec), 0.0
+        self.cases, self.worst_error = self._wanted(cases(spec)), 0.0
+
+    def _wanted(self, every: Iterable[Case]) -> list[Case]:
+        return [case for case in every if case.form in self._forms]
+
+    def _transform_checks(self, backend: str) -> Iterator[tuple[str, Any]]:
+        return transform_checks(self._variant, backend, self._references, self._forms)
 
     def check_interface(self) -> None:
         check_interface(self._variant, self._references.oracle)
@@ -89,7 +102,7 @@ class _Verifier:
         """Makes the calls that checking will make, and ignores the results."""
         for case in self.cases:
             case.run(self._variant, backend)
-        for _, check in transform_checks(self._variant, backend, self._references):
+        for _, check in self._transform_checks(backend):
             with contextlib.suppress(Mismatch):
                 check()
 
@@ -102,7 +115,7 @@ class _Verifier:
             with mx.stream(mx.cpu):
                 with uncompiled():
                     self._check_all(backend)
-                    self._check(backend, large_cases(self._spec))
+                    self._check(backend, self._wanted(large_cases(self._spec)))
                     self._check_huge()
                 self._check_fused()
             return "CPU"
@@ -128,17 +141,15 @@ class _Verifier:
         """A replay and a gradient alone, as MLX runs g++ for each loop that it fuses."""
         if not is_installed("g++"):
             return
-        first = self.cases[0]
-        given = next(case for case in self.cases if case.cos_sin)
+        given = next(case for case in cases(self._spec) if case.cos_sin)
+        gradient = dataclasses.replace(given, entry="gradient")
         # MLX loads a cached loop even while another process is still writing it.
         with FileLock(Path(tempfile.gettempdir(), f"ropegen-{os.getuid()}.lock")):
-            with _blame(self._name, "cpu", first.name):
-                first.run(self._variant, "cpu")  # Leaves a trace, and runs nothing.
-            self._check("cpu", [first, dataclasses.replace(given, entry="gradient")])
+            self._check("cpu", self._wanted([self.cases[0], gradient]))
 
     def _check_all(self, backend: str) -> None:
         self._check(backend, self.cases)
-        for label, check in transform_checks(self._variant, backend, self._references):
+        for label, check in self._transform_checks(backend):
             with _blame(self._name, backend, label):
                 check()
 

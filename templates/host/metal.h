@@ -18,11 +18,6 @@ __attribute__((always_inline)) inline float simd_shuffle_xor(float value, ushort
   return host::shuffle_xor(value, mask);
 }
 
-inline float simd_sum(float value) {
-  for (ushort mask = 1; mask < 32; mask *= 2) value += simd_shuffle_xor(value, mask);
-  return value;
-}
-
 inline float abs(float value) { return fabsf(value); }
 
 namespace precise {

@@ -1,17 +1,20 @@
-"""Gives a fast forward function its traces, and its rules for MLX's transforms."""
+"""What a fast backend is: a forward function, with rules for MLX's transforms."""
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
-from ._rotation import Arrays, Call, Rotate
+from ._call import Arrays, Call, Variant
+from ._plain import norm_scale, rotate_plainly
 
 STAMP = ""
 
 
 class Backend(abc.ABC):
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
+
     @abc.abstractmethod
     def is_default(self) -> bool:
         """Whether this backend is the one for the default device."""
@@ -24,43 +27,21 @@ class Backend(abc.ABC):
         """What `forward` would like looked up ahead, for all calls at this offset."""
         return ()
 
-    def is_worth_a_trace(self, arrays: Arrays) -> bool:
-        """`arrays` are the xs, then any norm weights."""
+    def is_worth_a_replay(self, x: mx.array, has_norm: bool) -> bool:
+        """For all calls whose first input has the shape of `x`."""
         return True
 
-    def replayable(self, apply: Callable[..., Any]) -> tuple[Any, Any]:
-        """A function that replays `apply`, and one that traces it for given inputs.
-
-        A replay skips all the Python, the checks included. It needs no rules, since MLX
-        never replays for a transform's arrays. For those, or with no trace, it raises.
-        """
-        blanks: list[mx.array | None] = []
-
-        @mx.compile
-        def replay(*inputs: Any) -> Any:
-            if not blanks:
-                raise LookupError("no trace fits")
-            return apply(self.forward, *inputs)
-
-        def trace(*inputs: mx.array | None) -> None:
-            blanks[:] = [x if x is None else mx.zeros(x.shape, x.dtype) for x in inputs]
-            try:
-                replay(*blanks)
-            finally:
-                blanks.clear()
-
-        return replay, trace
-
-    def rotate(self, plain: Rotate, call: Call) -> Arrays:
-        """`forward`, with the rules of `plain`, its equal."""
+    def rotate(self, call: Call) -> Arrays:
+        """`forward`, with the rules of the plain form, its equal."""
         count, first_place = len(call.xs), len(call.xs) + len(call.weights)
 
         def on(arrays: Arrays) -> Call:
             xs, weights = arrays[:count], arrays[count:first_place]
-            return call._replace(xs=xs, weights=weights, where=arrays[first_place:])
+            place = type(call.place)(*arrays[first_place:])
+            return call._replace(xs=xs, weights=weights, place=place)
 
         def plainly(*arrays: mx.array) -> Arrays:
-            return plain(on(arrays))
+            return rotate_plainly(self.variant, on(arrays))
 
         def vjp(arrays: list[mx.array], seeds: list[mx.array], _: Arrays) -> Arrays:
             places = arrays[first_place:]
@@ -69,7 +50,7 @@ class Backend(abc.ABC):
                 by_place = mx.vjp(plainly, arrays, seeds)[1][first_place:]
             else:
                 by_place = [mx.zeros_like(place) for place in places]
-            return [*self.pull_back(plain, on(arrays), seeds), *by_place]
+            return [*self.pull_back(on(arrays), seeds), *by_place]
 
         def jvp(arrays: list[mx.array], tangents: Any) -> Arrays:
             pairs = zip(arrays, tangents, strict=True)
@@ -83,22 +64,24 @@ class Backend(abc.ABC):
         function.vjp(vjp)
         function.jvp(jvp)
         function.vmap(vmap)
-        outputs: Arrays = function([*call.xs, *call.weights, *call.where])
+        outputs: Arrays = function([*call.xs, *call.weights, *call.place])
         return outputs
 
-    def pull_back(self, plain: Rotate, call: Call, seeds: Arrays) -> Arrays:
-        """The gradients of the xs and the weights. A rotation's transpose reverses it."""
-        back = call._replace(xs=seeds, weights=(), gain=-call.gain)
+    def pull_back(self, call: Call, seeds: Arrays) -> Arrays:
+        """The gradients of the xs and the weights."""
+        back = call._replace(xs=seeds, weights=(), is_reversed=not call.is_reversed)
         if not call.weights:
-            return self.rotate(plain, back)
+            return self.rotate(back)
 
+        # MLX's own norm, since on a GPU its gradient is one kernel.
         def normalise(*arrays: mx.array) -> Arrays:
-            wide = [array.astype(mx.float32) for array in arrays]
+            floats = [array.astype(mx.float32) for array in arrays]
+            xs, weights = floats[: len(seeds)], floats[len(seeds) :]
             # Contiguous, because MLX's Metal kernel cannot read a reversed weight.
-            scales = [call.weight_offset + mx.contiguous(w) for w in wide[len(seeds) :]]
-            pairs = zip(wide, scales, strict=False)
+            scales = (norm_scale(mx.contiguous(w), call.weight_offset) for w in weights)
+            pairs = zip(xs, scales, strict=True)
             return [mx.fast.rms_norm(x, scale, call.eps) for x, scale in pairs]
 
         back = back._replace(xs=[seed.astype(mx.float32) for seed in seeds])
-        unturned = [*self.rotate(plain, back)]
+        unturned = [*self.rotate(back)]
         return mx.vjp(normalise, [*call.xs, *call.weights], unturned)[1]

@@ -5,12 +5,13 @@ here gives the same bits and vectorises. It rests on one fact: shifted left by 1
 float16's magnitude bits are the float32 of its value times 2**-112.
 """
 
-import itertools
 import os
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import mlx.core as mx
+
+from ._replay import can_replay
 
 STAMP = ""
 
@@ -31,16 +32,9 @@ def fused(function: F) -> F:
     return cast(F, mx.compile(function, shapeless=True))
 
 
-_clock = itertools.count()
-_last_run = mx.compile(lambda _: next(_clock), shapeless=True)
-
-
 def is_traced(x: mx.array) -> bool:
-    """Whether a transform is recording `x`. Only speed may depend on the answer.
-
-    A compiled function runs its Python again for such an array, and not for others.
-    """
-    return _last_run(x) != _last_run(x) and _last_run(_UP) == _last_run(_UP)
+    """Whether a transform is recording `x`, while compiling is on."""
+    return not can_replay(x) and can_replay(_UP)
 
 
 def is_slow_cast(dtype: mx.Dtype, size: int) -> bool:

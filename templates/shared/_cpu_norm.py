@@ -6,6 +6,7 @@ import operator
 import mlx.core as mx
 
 from ._cpu_loops import fused, is_slow_cast, widen
+from ._plain import inverse_rms, norm_scale, sum_in_runs
 
 STAMP = ""
 
@@ -17,21 +18,15 @@ _MAX_RUN = 64
 
 def rms_norm(x: mx.array, weight: mx.array, eps: float, offset: float) -> mx.array:
     width = x.shape[-1]
-    weight = offset + weight.astype(mx.float32) if offset else weight
+    weight = norm_scale(weight, offset)
     x = widen(x) if is_slow_cast(x.dtype, x.size) else x
     folds = max(n for n in (1, 2, 4) if n == 1 or (width % n == 0 and width >= 16 * n))
-    squares = _add_squares(*mx.split(x, folds, -1))
-    if (run := width // folds) > _MAX_RUN:
-        squares = (
-            mx.pad(squares, [(0, 0)] * 3 + [(0, -run % 16)]) if run % 16 else squares
-        )
-        squares = mx.unflatten(squares, -1, (-1, 16)).sum(-1)
-    total = squares.sum(-1, keepdims=True)
+    total = sum_in_runs(_add_squares(*mx.split(x, folds, -1)), _MAX_RUN)
     # `contiguous` stops a replay from fusing the root into every element's loop.
-    inverse_rms = mx.contiguous(_inverse_rms(total, *_constants(width, eps)))
+    factor = mx.contiguous(_inverse_rms(total, *_constants(width, eps)))
     if x.size < _LARGE:
-        return _scale(x, weight, inverse_rms)
-    return x * inverse_rms * weight
+        return _scale(x, weight, factor)
+    return x * factor * weight
 
 
 @functools.lru_cache(maxsize=16)
@@ -46,11 +41,9 @@ def _add_squares(*parts: mx.array) -> mx.array:
     return functools.reduce(operator.add, squares)
 
 
-@fused
-def _inverse_rms(squares: mx.array, width: mx.array, eps: mx.array) -> mx.array:
-    return mx.rsqrt(squares / width + eps)
+_inverse_rms = fused(inverse_rms)
 
 
 @fused
-def _scale(x: mx.array, weight: mx.array, inverse_rms: mx.array) -> mx.array:
-    return x * inverse_rms * weight
+def _scale(x: mx.array, weight: mx.array, factor: mx.array) -> mx.array:
+    return x * factor * weight

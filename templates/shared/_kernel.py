@@ -1,109 +1,149 @@
 """Launches a variant's GPU kernel, from the source file beside its module."""
 
+import functools
 import math
+import struct
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from ._arguments import ArgumentValueError
 from ._backend import Backend
-from ._rotation import Arrays, Call
+from ._call import Arrays, Call, Offsets, Positions, Tables, Variant
 
 STAMP = ""
 
 _THREADGROUP = 256
-# From this many tokens on, a thread applies its table rows to a run of several heads.
+# From this many tokens on, a thread applies its cos and sin to a run of several heads.
 _MANY_TOKENS, _RUN = 32, 4
-# MLX passes a smaller input in another address space.
-_MIN_DEVICE_SIZE = 8
+# MLX puts a smaller input in another address space, and compiles another library for it.
+_DEVICE_SIZE = 8
 _MAX_CUDA_GRID = 65535
-_THREAD_POSITION = {"metal": "thread_position_in_grid", "cuda": "ropegen::position()"}
+# How each language spells a thread's position, and the number of tokens.
+_POSITION_AND_SEQ = {
+    "metal": "thread_position_in_grid, threads_per_grid.x / ropegen::lanes",
+    "cuda": "ropegen::position(), q_shape[2]",
+}
+
+
+class _Settings(NamedTuple):
+    """The kernel's `Settings`, field for field."""
+
+    q_heads: int
+    k_heads: int
+    run: int
+    q_runs: int
+    batch_step: int
+    is_tokens_first: bool
+    is_reversed: bool
+    is_wide: bool
+    gain: float
+    eps: float
+    weight_offset: float
 
 
 class Kernel(Backend):
     """The `metal` or `cuda` backend. The file is read on first use."""
 
     def __init__(
-        self, name: str, file: str, stamp: str, table: mx.array, lanes: int, axes: int
+        self, variant: Variant, name: str, file: str, stamp: str, lanes: int
     ) -> None:
-        self._name, self._file, self._stamp = name, file, stamp
-        self._table, self._lanes, self._axes = table.view(mx.float32), lanes, axes
-        mx.eval(self._table)  # A lazy array cannot be used from another thread.
-        self._entries: dict[tuple[object, ...], Any] = {}
+        super().__init__(variant)
+        self._name, self._file, self._stamp, self._lanes = name, file, stamp, lanes
+        self._define = functools.cache(self._new_kernel)
 
     def is_default(self) -> bool:
         is_present: bool = getattr(mx, self._name).is_available()
         return is_present and mx.default_device().type == mx.gpu
 
     def forward(self, call: Call) -> Arrays:
-        xs, weights, where = call.xs, call.weights, call.where
         # A thread takes q or k by choosing a pointer, so the two must be of one type.
-        if any(len(set(map(_pointer_type, arrays))) > 1 for arrays in (xs, weights)):
+        if any(len({x.dtype for x in both}) > 1 for both in (call.xs, call.weights)):
             return [self.forward(part)[0] for part in call.split()]
-        batch, _, seq, width = xs[0].shape
-        source, at = _source_of(where), where[0]
-        # Positions for several axes are usually broadcast, and would have to be copied.
-        is_one_token = seq == 1 and (source in ("offsets", "given") or len(at) == 1)
-        # The one-token kernel counts elements in 32 bits.
-        is_one_token = is_one_token and all(x.size < 2**31 for x in xs)
-        if not is_one_token and source == "given":
-            where = [mx.broadcast_to(t, (batch, *t.shape[1:])) for t in where]
-        elif not is_one_token:
-            at = at[:, None] if source == "offsets" else at
-            where = [mx.broadcast_to(at, (self._axes, batch, seq))]
-
-        run = _RUN if batch * seq >= _MANY_TOKENS and not is_one_token else 1
-        heads = [x.shape[1] for x in xs]
+        batch, _, seq, width = call.xs[0].shape
+        heads = [x.shape[1] for x in call.xs]
+        run = _RUN if batch * seq >= _MANY_TOKENS else 1
         runs = [math.ceil(count / run) for count in heads]
         if self._name == "cuda" and max(batch, sum(runs)) > _MAX_CUDA_GRID:
-            raise ValueError(f"CUDA takes up to {_MAX_CUDA_GRID} rows, or heads")
-        # Outputs are written in the caller's order, so that nothing need copy them.
-        tokens_first = call.seq_axis not in (-2, 2) and not is_one_token
-        batch_step = int(len(at) > 1 if source == "given" else at.size > 1)
-        sizes = [heads[0], sum(heads[1:]), batch_step, runs[0], run, seq, tokens_first]
-        gains, norm = [abs(call.gain), call.gain], [call.eps, call.weight_offset]
-        settings = mx.array(sizes, mx.uint32), mx.array(norm if weights else gains)
+            raise ArgumentValueError(f"CUDA takes up to {_MAX_CUDA_GRID} rows or heads")
+        settings = _Settings(
+            q_heads=heads[0],
+            k_heads=sum(heads[1:]),
+            run=run,
+            q_runs=runs[0],
+            batch_step=int(call.place[0].shape[:1] > (1,)),
+            # Outputs are written in the caller's order, so that nothing need copy them.
+            is_tokens_first=call.is_tokens_first and seq > 1,
+            is_reversed=call.is_reversed,
+            is_wide=self.variant.is_wide(call.place),
+            gain=call.gain,
+            eps=call.eps,
+            weight_offset=call.weight_offset,
+        )
+        places, place_source = self._places(call)
+        inputs = [
+            *map(_in_device_memory, call.xs),
+            # A weight nearly always is contiguous, and then this launches nothing.
+            *(_in_device_memory(mx.contiguous(weight)) for weight in call.weights),
+            *places.values(),
+            _constants(settings, self.variant.table),
+        ]
+        kernel = self._define(len(heads), bool(call.weights), (*places,), place_source)
         across = min(_THREADGROUP, 1 << (seq * self._lanes - 1).bit_length())
-        flags = (is_one_token, bool(weights), bool(call.weight_offset))
-        outputs: Arrays = self._entry(len(xs), source, flags)(
-            inputs=[*xs, *weights, *where, self._table, *settings],
+        is_swapped = settings.is_tokens_first
+        outputs: Arrays = kernel(
+            inputs=inputs,
             output_shapes=[
-                (batch, seq, count, width) if tokens_first else x.shape
-                for x, count in zip(xs, heads, strict=True)
+                (batch, seq, count, width) if is_swapped else (batch, count, seq, width)
+                for count in heads
             ],
-            output_dtypes=[x.dtype for x in xs],
+            output_dtypes=[x.dtype for x in call.xs],
             grid=(seq * self._lanes, sum(runs), batch),
             threadgroup=(across, _THREADGROUP // across, 1),
         )
-        return [y.swapaxes(1, 2) for y in outputs] if tokens_first else outputs
+        return [y.swapaxes(1, 2) for y in outputs] if is_swapped else outputs
 
-    def _entry(self, count: int, source: str, flags: tuple[bool, bool, bool]) -> Any:
+    def _places(self, call: Call) -> tuple[dict[str, mx.array], str]:
+        """The inputs that place the tokens, and the source that hands them on."""
+        batch, _, seq, _ = call.xs[0].shape
+        match call.place:
+            case Offsets(starts):
+                starts = mx.contiguous(starts) if starts.size > 1 else starts
+                if starts.size < _DEVICE_SIZE:
+                    starts = mx.broadcast_to(starts, (_DEVICE_SIZE, starts.size))
+                return {"starts": starts}, "offsets(starts)"
+            case Positions(values):
+                shape = (_DEVICE_SIZE, self.variant.axes, batch, seq)
+                are_floats = str(mx.issubdtype(values.dtype, mx.floating)).lower()
+                source = f"positions<{are_floats}>(positions, &positions_strides[1])"
+                return {"positions": mx.broadcast_to(values, shape)}, source
+            case Tables(cos, sin):
+                cos, sin = _in_device_memory(cos), _in_device_memory(sin)
+                source = (
+                    "tables(cosines, &cosines_strides[0], sines, &sines_strides[0])"
+                )
+                return {"cosines": cos, "sines": sin}, source
+
+    def _new_kernel(
+        self, count: int, has_norm: bool, places: tuple[str, ...], place_source: str
+    ) -> Any:
         """One call of the file's `rotate`. MLX binds only the strides that it names."""
-        key, (is_one_token, has_norm, _) = (count, source, *flags), flags
-        if key in self._entries:
-            return self._entries[key]
         xs = ["q", "k"][:count]
         weights = [f"{x}_weight" for x in xs if has_norm]
-        where = ["cosines", "sines"] if source == "given" else ["positions"]
-        arguments = []
-        # Each parameter needs an argument, so an absent array gets a stand-in.
-        for names in (xs, weights or ["factors"], where):
-            for name in (names[0], names[-1]):
-                has_strides = not is_one_token and name != "factors"
-                arguments += [name, f"&{name}_strides[0]" if has_strides else "nullptr"]
-        arguments += ["table, sizes, factors", f"q_out, {xs[-1]}_out"]
-        form = ", ".join([*map(str, flags), f"ropegen::{source}"]).lower()
-        thread = _THREAD_POSITION[self._name]
-        self._entries[key] = getattr(mx.fast, f"{self._name}_kernel")(
-            name="_".join(map(str, ["rope", *key, self._stamp])),
-            input_names=[*xs, *weights, *where, "table", "sizes", "factors"],
+        arguments = [_POSITION_AND_SEQ[self._name], "constants"]
+        for x in (xs[0], xs[-1]):
+            weight = f", {x}_weight" if has_norm else ""
+            arguments += [f"ropegen::operand({x}, &{x}_strides[0], {x}_out{weight})"]
+        arguments += [f"ropegen::{place_source}"]
+        return getattr(mx.fast, f"{self._name}_kernel")(
+            name="_".join(["rope", *xs, *weights, *places, self._stamp]),
+            input_names=[*xs, *weights, *places, "constants"],
             output_names=[f"{x}_out" for x in xs],
-            source=f"ropegen::rotate<{form}>({thread}, {', '.join(arguments)});",
+            source=f"ropegen::rotate<{str(has_norm).lower()}>({', '.join(arguments)});",
             header=self._read(),
-            # Longer inputs are read where they lie. One token nearly always lies in rows.
-            ensure_row_contiguous=is_one_token,
+            ensure_row_contiguous=False,  # Or MLX would first copy each strided input.
         )
-        return self._entries[key]
 
     def _read(self) -> str:
         file = resources.files(str(__package__)) / self._file
@@ -116,12 +156,15 @@ class Kernel(Backend):
         return text
 
 
-def _source_of(where: Arrays) -> str:
-    """The kernel's name for this source of cos and sin."""
-    if where[0].ndim == 1 or where[1:]:
-        return "given" if where[1:] else "offsets"
-    return "fractions" if mx.issubdtype(where[0].dtype, mx.floating) else "positions"
+@functools.lru_cache(maxsize=32)
+def _constants(settings: _Settings, table: bytes) -> mx.array:
+    """Both in one buffer, which saves a binding. A model needs only a few of these."""
+    words: Any = memoryview(struct.pack("<8I3f4x", *settings) + table).cast("I")
+    return mx.array(words)
 
 
-def _pointer_type(array: mx.array) -> tuple[mx.Dtype, bool]:
-    return array.dtype, array.size < _MIN_DEVICE_SIZE
+def _in_device_memory(array: mx.array) -> mx.array:
+    """A view that MLX takes to be large enough. The kernel ignores the added axis."""
+    if array.size >= _DEVICE_SIZE:
+        return array
+    return mx.broadcast_to(array[..., None], (*array.shape, _DEVICE_SIZE))

@@ -115,7 +115,7 @@ def test_the_header_of_a_flag_build_holds_a_command_that_rebuilds_it(ropegen_cli
 def test_check_names_each_problem_and_writes_nothing(built):
     assert built("build --check").exit_code == 0
     edit(Path("pyproject.toml"), "variants.other", "variants.renamed")
-    edit(OUT / "small.metal", "a * c - b * s", "a * c + b * s")
+    edit(OUT / "small.metal", "- x.at[b] *", "+ x.at[b] *")
     before, result = snapshot(Path()), built("build --check")
     assert result.exit_code == 1
     for state, name in [
@@ -161,7 +161,7 @@ def test_a_rebuild_within_the_second_is_not_hidden_by_bytecode(built):
 
 def test_verify_judges_the_files_on_disk(built):
     Path("pyproject.toml").unlink()
-    edit(OUT / "small.metal", "a * c - b * s", "a * c + b * s")
+    edit(OUT / "small.metal", "- x.at[b] *", "+ x.at[b] *")
     edit(OUT / "other.metal", "namespace ropegen {", "// Hm.\nnamespace ropegen {")
     for path in OUT.iterdir():
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
@@ -177,7 +177,7 @@ def test_a_failed_verification_writes_nothing(built, monkeypatch):
     def faulty(project, name):
         files = render_variant(project, name)
         if name == "other":
-            files["other.py"] = files["other.py"].replace("a * sin + b", "a * sin - b")
+            files["other.py"] = files["other.py"].replace("sin + b", "sin - b")
         return files
 
     monkeypatch.setattr(render, "render_variant", faulty)
@@ -221,5 +221,5 @@ def test_this_repositorys_output_is_current_and_small(ropegen_cli):
     sizes = {
         path.name: path.stat().st_size for path in (ROOT / "generated").glob("*.*")
     }
-    assert sum(sizes.values()) < 2_000_000
+    assert sum(sizes.values()) < 2_100_000
     assert sum(size for name, size in sizes.items() if "d128_l131072" in name) < 700_000

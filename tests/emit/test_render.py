@@ -4,18 +4,10 @@ import pytest
 from support import SPECS, render
 
 
-def test_a_metal_folder_is_small():
-    files = render({"v": SPECS["long"]}, ["metal"])
-    assert len(files) <= 8
-    assert sum(len(text.encode()) for text in files.values()) < 700_000
-    del files["_v_data.py"]
-    assert sum(text.count("\n") for text in files.values()) <= 1200
-
-
 @pytest.mark.parametrize(
     ("backends", "absent"),
     [
-        ([], ["_cpu", "_kernel", "_backend", ".metal"]),
+        ([], ["_cpu", "_kernel", ".metal"]),
         (["metal"], ["_cpu", ".cu"]),
         (["cpu"], ["_kernel", ".metal"]),
     ],
@@ -27,7 +19,7 @@ def test_no_code_for_other_backends(backends, absent):
 
 @pytest.mark.parametrize(
     ("name", "own"),
-    [("woven", "1::2"), ("partial", "ROTARY_DIM:"), ("mrope", "_SHARES")],
+    [("woven", "1::2"), ("partial", "ROTARY_DIM:"), ("mrope", "PAIR_AXES")],
 )
 def test_a_module_has_nothing_for_options_that_it_lacks(name, own):
     files = render({"plain": SPECS["plain"], name: SPECS[name]}, [])

@@ -29,7 +29,10 @@ NOT_PAIRS = [TABLE, draw(2, 4, 8), (), (TABLE,), (TABLE,) * 3, 5]
         ({"positions": mx.arange(3)}, ValueError, r"\(4,\) or \(1, 4\) or \(2, 4\)"),
         ({"cos_sin": (TABLE, TABLE[:1])}, ValueError, r"sin .*\(4, 8\), not \(1, 8\)"),
         ({"cos_sin": (TABLE[:3],) * 2}, ValueError, r"cos .*not \(3, 8\)"),
-        ({"cos_sin": (draw(4, 16),) * 2}, ValueError, r"\(2, 4, 8\), not \(4, 16\)"),
+        ({"cos_sin": (draw(4, 12),) * 2}, ValueError, r"4, 8\).*16\), not \(4, 12"),
+        ({"cos_sin": (draw(4, 16), TABLE)}, ValueError, r"sin .*\(4, 16\), not"),
+        ({"positions": np.arange(4)}, TypeError, "ndarray"),
+        ({"x": [[0.0] * 16]}, TypeError, "list"),
         ({"cos_sin": (draw(3, 4, 8),) * 2}, ValueError, r"not \(3, 4, 8\)"),
         ({"cos_sin": (TABLE.astype(mx.int32), TABLE)}, ValueError, "cos .*int32"),
         ({"cos_sin": (TABLE, None)}, TypeError, "sin .*NoneType"),
@@ -48,8 +51,16 @@ def test_bad_arguments(variants, backend, arguments, error, message):
     # Sound calls come first, since a replay of theirs would skip the checks.
     for where in ({}, {"positions": mx.arange(4)}, {"cos_sin": (TABLE, TABLE)}):
         rope(X, **where, seq_axis=-2, backend=backend)
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as refusal:
         rope(**{"x": X, **arguments}, backend=backend)
+    assert isinstance(refusal.value, variants("plain").ArgumentError)
+
+
+def test_a_fault_of_ours_is_no_refusal(variants, monkeypatch):
+    monkeypatch.setattr(mx, "concatenate", lambda *_: int("a fault"))
+    with pytest.raises(ValueError, match="a fault") as caught:
+        variants("plain").rope(X, backend="mlx")
+    assert not isinstance(caught.value, variants("plain").ArgumentError)
 
 
 def test_frequencies_that_depend_on_the_length_keep_their_limit(variants, backend):

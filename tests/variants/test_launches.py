@@ -77,33 +77,22 @@ def test_traces_do_not_pile_up(real):
             variant.rope(mx.ones((1, size, 16)), backend="metal")
 
     with_metal_graphs(serve)
-    assert 0 < len(variant._ROTATION._recent.traces) <= 256
+    assert 0 < len(variant._ROTATION._recent.plans) <= 256
 
 
-def definitions(*calls):
-    """The arguments with which each distinct kernel is defined."""
+@pytest.mark.parametrize("entry", ["rope_qk", "norm_rope_qk"])
+def test_one_library_with_ten_bindings_serves_every_offset_and_size(entry):
     with (
         scratch_package(FILES) as load,
         uncompiled(),
         Host("metal", ["true"]) as host,
-        host.collecting(),
-        mock.patch.object(
-            mx.fast, "metal_kernel", wraps=mx.fast.metal_kernel
-        ) as define,
+        host.collecting() as sources,
     ):
-        for shape, options in calls:
-            call(load("plain"), "rope_qk", draw(*shape), **options)
-    return [defined.kwargs for defined in define.call_args_list]
-
-
-def test_two_kernels_serve_every_offset_and_size_and_long_inputs_are_not_copied():
-    sizes = [(1, 1, 0), (9, 1, 900), (2, 17, -3), (1, 300, 5)]
-    one_token, general = definitions(
-        *(((batch, seq, 8, 16), {"offset": at}) for batch, seq, at in sizes)
-    )
-    assert one_token["header"] == general["header"]
-    assert "_strides" not in one_token["source"]
-    assert not general["ensure_row_contiguous"]
+        for batch, seq in [(1, 1), (4, 1), (8, 1), (40, 1), (2, 17), (1, 300)]:
+            for offset in (5, mx.array(5), mx.array([5]), mx.arange(batch)):
+                call(load("plain"), entry, draw(batch, seq, 8, 16), offset=offset)
+    (source,) = set(sources)
+    assert sum(parameter.is_buffer for parameter in source.parameters) <= 10
 
 
 @pytest.mark.parametrize("entry", ["rope_qk", "norm_rope_qk"])

@@ -23,6 +23,7 @@ from unseen_calls import unseen_calls
 
 from ropegen.config.spec import Spec
 from ropegen.emit.loader import scratch_package
+from ropegen.emit.plan import shared_modules
 from ropegen.verify.compare import References
 from ropegen.verify.host.emulator import Host
 from ropegen.verify.variant import verify_variant
@@ -47,8 +48,7 @@ SPECS = {
         "axes_dims": [20, 60, 60],
     },
 }
-SHARED = ["_rotation", "_backend", "_modules", "_kernel", "_cpu"]
-SHARED += [f"_cpu_{part}" for part in ("layouts", "loops", "norm", "rows")]
+SHARED = shared_modules(["metal", "cpu"])
 
 OPERATORS = {
     ast.Add: ast.Sub,

@@ -65,8 +65,8 @@ def test_address_spaces_agree(name):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("constant float* factors", "device float* factors"),
-        ("    Pointer first,", "    const device int* first,"),
+        ("device uint32_t* constants", "constant uint32_t* constants"),
+        ("constant int64_t* strides", "device int64_t* strides"),
         ("(device Packet<T>*)", "(thread Packet<T>*)"),
     ],
 )

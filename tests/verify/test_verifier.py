@@ -70,21 +70,23 @@ def test_comments_are_no_fault():
 @pytest.mark.parametrize(
     ("backend", "file", "old", "new"),
     [
-        ("mlx", "v.py", "a * cos - b * sin", "a * cos + b * sin"),
-        ("mlx", "v.py", "a, b = mx.split", "b, a = mx.split"),
+        ("mlx", "v.py", "cos - b * first.sin", "cos + b * first.sin"),
+        ("mlx", "v.py", "a * second.sin", "a * first.sin"),
+        ("mlx", "v.py", "a, b = _sides", "b, a = _sides"),
         ("mlx", "v.py", "size, 2**24)", "size, 0)"),
         ("mlx", "v.py", "(size - whole)", "mx.stop_gradient(size - whole)"),
         ("mlx", "v.py", 'LAYOUT: Final = "half"', 'LAYOUT: Final = "interleaved"'),
         ("mlx", "v.py", "import mlx.core as mx", "import mlx.core as"),
         ("mlx", "_v_data.py", "    0.1,", "    0.11,"),
-        ("mlx", "_rotation.py", "[-1] + eps", "[-1]"),
-        ("mlx", "_rotation.py", "last >= self.limit", "last > self.limit"),
+        ("mlx", "_plain.py", "width + eps", "width"),
+        ("mlx", "_arguments.py", "last >= variant.limit", "last > variant.limit"),
         ("mlx", "_modules.py", "x[..., self.dims :]]", "-x[..., self.dims :]]"),
+        ("mlx", "_plain.py", "sines[::-1]", "sines"),
         ("mlx", "_modules.py", "return q, k", "return k, q"),
         ("mlx", "_modules.py", "if self._matches:", "if True:"),
-        ("cpu", "_rotation.py", "form, device, options)", "form, device)"),
-        ("cpu", "_backend.py", "gain=-call.gain", "gain=call.gain"),
-        ("cpu", "_backend.py", "call.weight_offset + mx.cont", "mx.cont"),
+        ("mlx", "_rotation.py", "device, entry, source", "device, len(arrays), source"),
+        ("cpu", "_backend.py", "=not call.is_reversed", "=call.is_reversed"),
+        ("cpu", "_backend.py", "(w), call.weight_offset)", "(w), 0)"),
         (
             "cpu",
             "_cpu_layouts.py",
@@ -96,7 +98,7 @@ def test_comments_are_no_fault():
         ("cpu", "_cpu_rows.py", "first + _WINDOW - seq", "first + _WINDOW"),
         ("cpu", "_cpu_rows.py", "start - first : start - first + seq", ":seq"),
         ("cpu", "_cpu.py", "slice(start, start + step)", "slice(start, start + 1)"),
-        ("cpu", "_cpu_norm.py", "width + eps", "width"),
+        ("cpu", "_cpu_norm.py", "(width, eps)))", "(width, 0)))"),
         pytest.param("cpu", "_cpu_loops.py", "x + rounder", "x", marks=on_x86),
         pytest.param(
             "cpu", "_cpu_loops.py", "shifted | 0x70000000", "shifted", marks=on_x86
@@ -110,7 +112,7 @@ def test_a_fault_in_the_python(backend, file, old, new):
 
 @pytest.mark.parametrize("share", [0, 0.3, 0.64, 0.9, 0.999])
 def test_one_bad_table_entry(share):
-    encoded = re.search(r'ROWS = """\n(.*)"""', FILES["_v_data.py"], re.DOTALL)[1]
+    encoded = re.search(r'b64decode\("""\n(.*)"""', FILES["_v_data.py"], re.DOTALL)[1]
     table = bytearray(base64.b64decode(encoded))
     at = int(share * len(table)) // 8 * 8
     struct.pack_into("f", table, at, struct.unpack_from("f", table, at)[0] + 1e-5)
@@ -122,22 +124,17 @@ def test_one_bad_table_entry(share):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("a * c - b * s", "a * c + b * s"),
-        ("batch * strides[1] + token * strides[2]", "batch * strides[1] + token"),
-        slow(
-            "batch * strides[1] + token * strides[2]",
-            "batch * strides[normalise ? 0 : 1] + token * strides[2]",
-        ),
-        slow("one = i, other = one + width", "one = i + width, other = i"),
-        slow("static_cast<int>(token)", "static_cast<int>(token + 1)"),
-        slow(
-            "first_head * strides[1] + token * strides[2]",
-            "first_head * strides[1] + token * head_dim",
-        ),
-        slow("x += (batch * heads + first_head)", "x += (first_head)"),
+        ("- x.at[b] *", "+ x.at[b] *"),
+        ("token.index * source.token_stride", "token.index"),
+        slow("factors.cosine.at[b];", "factors.cosine.at[a];"),
+        slow("-given.sine.at[b]", "-given.sine.at[a]"),
+        slow("static_cast<int>(token.index)", "static_cast<int>(token.index + 1)"),
+        slow("token.index * x.token_stride", "token.index * head_dim"),
+        slow("x.in + token.batch * x.batch_stride", "x.in"),
+        slow("token.batch * settings->batch_step]", "token.batch]"),
         slow("(1.0f / head_dim) + eps", "(1.0f / head_dim)"),
         slow("lane_mask < lanes", "lane_mask < lanes / 2"),
-        slow("weight[i * step]", "weight[i]"),
+        slow("source[i * stride]", "source[i]"),
         slow("whole >= 65536", "whole > 65536"),
     ],
 )
@@ -156,7 +153,10 @@ SQUARES = "    float squares = 0.0f;"
     ("file", "old", "new", "reason"),
     [
         slow(
-            "v.metal", "= static_cast<T>(values[i])", "= values[i]", "does not compile"
+            "v.metal",
+            "static_cast<T>(floats.at[i])",
+            "floats.at[i]",
+            "does not compile",
         ),
         (
             "v.metal",
@@ -168,19 +168,19 @@ SQUARES = "    float squares = 0.0f;"
         slow(
             "v.metal",
             SQUARES,
-            f"{SQUARES} volatile float f = x[head_dim];",
+            f"{SQUARES} volatile float f = in[head_dim];",
             "outside a buffer",
         ),
         (
             "v.metal",
             SQUARES,
-            f"{SQUARES} volatile float f = x[-1];",
+            f"{SQUARES} volatile float f = in[-1];",
             "outside a buffer",
         ),
         slow(
             "v.metal",
-            "    if (normalise) {\n#",
-            "    if (normalise && unit) {\n#",
+            "has_norm ? inverse_rms",
+            "has_norm && unit ? inverse_rms",
             "left early",
         ),
         slow("v.cu", "% sizeof(Packet<T>) != 0", "== 0", "misaligned"),
@@ -238,10 +238,10 @@ def run_on_host(backend, source, x):
         )[0]
 
 
-def test_the_host_adds_up_each_simd_group():
-    body = "uint i = thread_position_in_grid.x; y[i] = simd_sum(x[i]);"
-    sums = run_on_host("metal", body, mx.arange(96.0))
-    assert sums.tolist() == [496] * 32 + [1520] * 32 + [2544] * 32
+def test_the_host_shuffles_within_each_simd_group():
+    body = "uint i = thread_position_in_grid.x; y[i] = simd_shuffle_xor(x[i], 17);"
+    swapped = run_on_host("metal", body, mx.arange(96.0))
+    assert swapped.tolist() == [index ^ 17 for index in range(96)]
 
 
 def test_the_host_rounds_a_cuda_grid_up():

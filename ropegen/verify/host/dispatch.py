@@ -12,9 +12,10 @@ _METAL_KERNEL = mx.fast.metal_kernel  # Kept here because emulation replaces it.
 
 T = TypeVar("T")
 
-# These only describe an array anew. So does a reshape, where the strides allow.
+# These only describe an array anew, where its strides allow.
 _VIEWS = {
     "Broadcast",
+    "Contiguous",
     "CustomTransforms",
     "ExpandDims",
     "Flatten",

@@ -103,8 +103,6 @@ class Host:
 
         buffers: dict[str, bytes] = {}
         for name, array in zip(definition["input_names"], call["inputs"], strict=True):
-            if definition.get("ensure_row_contiguous", True):
-                array = mx.contiguous(array)
             buffers |= _input_buffers(name, array, self._backend)
         sizes = [math.prod(shape) * dtype.size for shape, dtype in outputs]
         for name, size in zip(definition["output_names"], sizes, strict=True):
@@ -130,15 +128,12 @@ class Host:
 
 
 def _is_stand_in(arrays: list[mx.array]) -> bool:
-    """Whether nothing will read the result.
-
-    `mx.vmap` discards it and calls its rule, and a variant makes its traces on zeros.
-    """
+    """Whether nothing will read the result: `mx.vmap` discards it, and calls its rule."""
     try:
         mx.eval(arrays)
     except ValueError:
         return True
-    return not mx.any(arrays[0])
+    return False
 
 
 def _buffer(data: bytes, origin: int = 0, is_output: bool = False) -> bytes:
