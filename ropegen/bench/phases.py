@@ -42,9 +42,8 @@ def _rivals(
     """Our call, and stock's rotation. A model makes its tables once for all layers."""
     positions = mx.broadcast_to(mx.arange(seq) % spec.max_len, (spec.axes, 1, seq))
     positions = positions if spec.axes > 1 else positions[0]
-    tables = variant.cos_sin(positions)
-    wide = [spread(spec, table)[:, None] for table in tables]
-    mx.eval(positions, tables, wide)
+    tables = [spread(spec, table) for table in variant.cos_sin(positions)]
+    mx.eval(positions, tables)
     given = {"positions": {"positions": positions}, "tables": {"cos_sin": tables}}
     options = given.get(source, {})
 
@@ -57,4 +56,4 @@ def _rivals(
         rope = fast_rope(Oracle(spec))
         return ours, lambda q, k, at: (rope(q, at), rope(k, at))
     helper = mx.compile(lambda x, *tables: table_helper(spec, x, *tables))
-    return ours, lambda q, k, _: (helper(q, *wide), helper(k, *wide))
+    return ours, lambda q, k, _: (helper(q, *tables), helper(k, *tables))

@@ -14,16 +14,20 @@ import sys
 import time
 from pathlib import Path
 from types import ModuleType
-from typing import get_args
+from typing import TypeAlias, get_args
 
 import mlx.core as mx
 
 from ropegen.cache import entries
-from ropegen.cache.entries import Request, Source
+from ropegen.cache.entries import Request
 from ropegen.config.project import Backend
 from ropegen.config.spec import Spec
 from ropegen.emit.paths import PACKAGE
 from ropegen.errors import InputError, VerificationError
+from ropegen.verify.forms import Place
+
+# What tells a call where its tokens are: `offset`, `positions` or `cos_sin`.
+Source: TypeAlias = Place
 
 BUILD_SECONDS = 300
 # A failure may have been the machine's, such as a lack of memory, so it expires.
@@ -56,7 +60,7 @@ def cached_variant(
 ) -> ModuleType:
     """The variant for `spec`, verified on this machine for calls with that `source`.
 
-    With `norm`, that includes `norm_rope_qk`. Raises VerificationError if the variant
+    With `norm`, it is also verified with the norm. Raises VerificationError if the variant
     cannot be built, and InputError if it cannot be kept.
     """
     return _load(entries.cache_folder(), _request(spec, backend, source, norm))[0]

@@ -15,6 +15,7 @@ from ropegen.emit.loader import scratch_package
 from ropegen.emit.render import render_folder
 from ropegen.emit.writer import locked
 from ropegen.errors import InputError, VerificationError
+from ropegen.verify.forms import Form
 from ropegen.verify.variant import verify_variant
 
 
@@ -48,7 +49,8 @@ def _verified_files(request: Request) -> dict[str, str]:
     )
     project = Project("the model", Path(), backends, {VARIANT: spec})
     files = render_folder(project, [VARIANT])
-    verify_variant(files, VARIANT, backends, spec)
+    forms = [Form(request.source, has_norm) for has_norm in {False, request.norm}]
+    verify_variant(files, VARIANT, backends, spec, forms=forms)
     slower = {}
     if request.backend == best_backend():
         with scratch_package(files) as load:

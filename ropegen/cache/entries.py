@@ -14,7 +14,6 @@ import sys
 from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 import mlx.core as mx
 import platformdirs
@@ -23,11 +22,9 @@ from ropegen.config.project import Backend
 from ropegen.config.schema import Table
 from ropegen.config.spec import Spec
 from ropegen.emit.paths import PACKAGE, TEMPLATES
+from ropegen.verify.forms import Place
 
 VARIANT, DIGEST_FILE, TIMING_FILE = "cached", "verified", "slower.json"
-
-# What tells a call where its tokens are: `offset`, `positions` or `cos_sin`.
-Source: TypeAlias = Literal["offset", "positions", "tables"]
 
 # Entries are imported as this module's subpackages, so pickle finds them in any process.
 __path__: list[str] = []
@@ -38,7 +35,7 @@ class Request(Table):
 
     spec: Spec
     backend: Backend
-    source: Source
+    source: Place
     norm: bool
     device: str
 

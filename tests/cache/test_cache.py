@@ -19,6 +19,7 @@ from ropegen import cache
 from ropegen.cache import cached_variant, entries, slower_phases
 from ropegen.config.spec import Spec
 from ropegen.errors import InputError, VerificationError
+from ropegen.verify.forms import Form
 
 SPEC = Spec(head_dim=16, max_len=64, base=777)
 
@@ -218,6 +219,16 @@ def test_one_announced_build_finds_and_remembers_a_slow_backend(
     cache._load.cache_clear()
     assert slower_phases(SPEC, source="offset", norm=False) == slower
     assert capsys.readouterr().err.count("ropegen is building") == 1
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_only_the_forms_asked_for_are_verified(cold, monkeypatch, norm):
+    tell = "builder.verify_variant = lambda *_, forms: builder.sys.exit(str(sorted(forms)))"
+    before_building(monkeypatch, tell)
+    with pytest.raises(VerificationError) as told:
+        cached_variant(SPEC, "mlx", source="positions", norm=norm)
+    forms = [Form("positions", False), Form("positions", True)][: 1 + norm]
+    assert str(forms) in told.value.message
 
 
 def test_given_tables_share_an_entry_whatever_the_frequencies(cold):
