@@ -44,8 +44,10 @@ def _rivals(
     positions = positions if spec.axes > 1 else positions[0]
     tables = [spread(spec, table) for table in variant.cos_sin(positions)]
     mx.eval(positions, tables)
-    given = {"positions": {"positions": positions}, "tables": {"cos_sin": tables}}
-    options = given.get(source, {})
+    options: dict[str, Any] = {
+        "positions": positions if source == "positions" else None,
+        "cos_sin": tables if source == "tables" else None,
+    }
 
     def ours(q: mx.array, k: mx.array, at: Where) -> Any:
         if norm:
