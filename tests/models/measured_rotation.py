@@ -39,6 +39,10 @@ class Measured:
     layer_type: str | None
     # (token, column in, column out) over the whole head, or the slice for MLA.
     matrices: np.ndarray
+    # The layer's number, if it has one and ran as part of its model.
+    index: int | None = None
+    # The softmax scale of an MLA layer, over the usual one.
+    softmax_factor: float = 1.0
 
 
 def probe_positions(max_len: int) -> np.ndarray:
@@ -151,7 +155,9 @@ def _cheap_linear(x: Any, weight: Any, bias: Any = None) -> Any:
 
 def _run_model(model_class: type, given: str, config: Any, max_len: int) -> None:
     model = _weightless(lambda: model_class(config))
-    for module in model.modules():
+    for path, module in model.named_modules():
+        if index := re.search(r"(?:layers?|h|blocks)\.(\d+)\.", path):
+            module.index_in_model = int(index[1])
         if type(module).__name__.endswith("RotaryEmbedding"):
             _move_tokens(module, max_len)
     if config.model_type == "roformer":
@@ -233,6 +239,8 @@ def _recording(module: Any, config: Any, measured: list[Measured]) -> Iterator[N
                     Measured(
                         _layer_type(layer, config),
                         _over_whole_head(matrices, layer, args[0]),
+                        getattr(layer, "index_in_model", None),
+                        _softmax_factor(layer),
                     )
                 )
             if len(measured) == MAX_LAYERS:
@@ -287,3 +295,9 @@ def _layer_type(layer: Any, config: Any) -> str | None:
     layer_types = getattr(config, "layer_types", None) or []
     index = getattr(layer, "layer_idx", None)
     return dict(enumerate(layer_types)).get(index)
+
+
+def _softmax_factor(layer: Any) -> float:
+    if not hasattr(layer, "qk_head_dim"):
+        return 1.0
+    return layer.scaling * layer.qk_head_dim**0.5
