@@ -21,6 +21,12 @@ from ropegen.errors import InputError
     help="Positions to support.  [default: the model's context]",
 )
 @click.option(
+    "--yarn",
+    type=float,
+    metavar="FACTOR",
+    help="Extend a model that has no scaling to FACTOR times its context.",
+)
+@click.option(
     "--layout",
     type=click.Choice(["half", "interleaved"]),
     help="How columns pair up.  [default: the model type's]",
@@ -51,6 +57,17 @@ from ropegen.errors import InputError
     metavar="KEY",
     help="Read the file without this key. Repeat it for more.",
 )
+@click.option(
+    "--follow",
+    multiple=True,
+    metavar="KEY",
+    help="Give this key its usual meaning, though no known code reads it. Repeatable.",
+)
+@click.option(
+    "--library",
+    type=click.Choice(["mlx_lm", "mlx_vlm"]),
+    help="Ask this port alone how it reads the file.  [default: both]",
+)
 def add(model: str, config_path: Path | None, name: str | None, **flags: Any) -> None:
     """Add a model's variants to the configuration.
 
@@ -63,21 +80,28 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
         )
 
     from ropegen.config import project as config
-    from ropegen.models import editing, naming, source, variants
+    from ropegen.models import report, variant_tables
+    from ropegen.models.checkpoint import read_checkpoint
     from ropegen.models.flags import Flags
-    from ropegen.models.request import Request
 
     overrides = Flags.checked(**flags)
     path = config_path or config.nearest_pyproject() or Path(config.PYPROJECT)
-    found = source.load(model)
-    request = Request(found.label, overrides, found.folder)
-    by_layer_type = variants.read_specs(found.keys, request)
-    specs = naming.name_variants(name, found.name, by_layer_type)
-    added = editing.add_variants(path, specs, origin=found.name)
-    for variant, spec in specs.items():
+    checkpoint = read_checkpoint(model, overrides)
+    groups = variant_tables.name_variants(name, checkpoint)
+    specs = {variant: group.spec for variant, group in groups.items()}
+    added = variant_tables.add_variants(path, specs, origin=checkpoint.source.name)
+    for variant, group in groups.items():
         outcome = "added to" if variant in added else "already in"
-        click.echo(f"{variant}: {outcome} {path} ({spec.describe()})")
-    for note in request.notes:
+        click.echo(f"{variant}: {outcome} {path} ({group.spec.describe()})")
+        for line in report.origin_lines(group, checkpoint):
+            click.echo(f"  {line}")
+    notes = checkpoint.notes
+    if (
+        checkpoint.library not in (None, "diffusers")
+        and not overrides.change_the_rotation
+    ):
+        notes = [*notes, *report.port_notes(checkpoint)]
+    for note in notes:
         click.echo(f"note: {note}")
     if added:
         click.echo("Run `ropegen build` to generate the code.")

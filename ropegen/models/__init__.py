@@ -1,1 +1,1 @@
-"""From real models to variants, and from variants back into loaded models."""
+"""Reads how a checkpoint rotates. `checkpoint.py` is the way in."""

@@ -10,11 +10,13 @@ from typing import Any
 
 from ropegen.config.files import read_input
 from ropegen.errors import InputError
-from ropegen.models.normalising import quietly
-from ropegen.models.position_keys import bears_on_positions
+from ropegen.models.keys.paths import walk
+from ropegen.models.keys.spellings import bears_on_positions
+from ropegen.models.quiet import quietly
 
 CONFIG = "config.json"
 ADAPTER = "adapter_config.json"
+ADAPTER_PREFIX = "adapter_config."
 # The folder in which a diffusers pipeline keeps its transformer.
 DIFFUSION_PART = "transformer"
 # What to look for in a folder, in order. params.json is Mistral's and Meta's own format.
@@ -46,7 +48,7 @@ def load(model: str) -> Source:
         )
     # Some trainers record a RoPE setting here, and it holds for the adapted model.
     own = {
-        f"adapter_config.{key}": value
+        ADAPTER_PREFIX + key: value
         for key, value in source.keys.items()
         if bears_on_positions(key)
     }
@@ -122,23 +124,20 @@ def _download(model: str) -> tuple[str, Path]:
 def _parse(data: bytes, label: str) -> dict[str, Any]:
     try:
         keys = json.loads(data, object_pairs_hook=_decode_object)
+        # transformers copies a configuration recursively.
+        if any(len(path) > MAX_DEPTH for path, _ in walk(keys)):
+            raise RecursionError
     except UnicodeDecodeError:
         raise InputError(f"{label}: not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(
+            f"{label}: nested too deeply; pass a model's {CONFIG}"
+        ) from None
+    except ValueError as error:
         raise InputError(f"{label}: broken JSON: {error}; fix the syntax") from None
     if not isinstance(keys, dict):
         raise InputError(f"{label}: not a JSON object; pass a model's {CONFIG}")
-    if _is_too_deep(keys):
-        raise InputError(f"{label}: nested too deeply; pass a model's {CONFIG}")
     return keys
-
-
-def _is_too_deep(value: Any, depth: int = 0) -> bool:
-    """transformers copies a configuration recursively."""
-    items = list(value.values()) if isinstance(value, dict) else value
-    return isinstance(items, list) and (
-        depth > MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)
-    )
 
 
 def _decode_object(pairs: list[tuple[str, Any]]) -> Any:

@@ -1,6 +1,7 @@
 """Runs `ropegen add` as a user would, for the tests in this folder."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,12 @@ def added(folder: Path, keys: dict[str, Any], *flags: object) -> dict[str, Spec]
     result = add_keys(folder, keys, *flags)
     assert result.exit_code == 0, result.output
     return variants_in(folder)
+
+
+def offered(message: str) -> list[list[str]]:
+    """Each flag in a message that picks a reading, with its argument."""
+    found = re.findall(r"(--(?:ignore|follow|library|yarn)) ([\w.]+)", message)
+    return list(map(list, found))
 
 
 def refusal(folder: Path, keys: dict[str, Any], *flags: object) -> str:

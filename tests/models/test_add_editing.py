@@ -10,7 +10,7 @@ import pytest
 from adding import LLAMA, add_keys, run_add, variants_in
 
 from ropegen.config.spec import Spec
-from ropegen.models.editing import add_variants
+from ropegen.models.variant_tables import add_variants
 
 SPEC = Spec(head_dim=8, max_len=8)
 

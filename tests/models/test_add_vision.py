@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from adding import LLAMA, added, refusal, run_add, variants_in
+from adding import LLAMA, add_keys, added, refusal, run_add, variants_in
 
 FLUX = {"_class_name": "FluxTransformer2DModel"}
 PIXTRAL = {"model_type": "pixtral", "hidden_size": 16, "num_attention_heads": 2}
@@ -51,7 +51,7 @@ def test_a_pipelines_folder_names_the_variant(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "flags", "named"),
     [
-        (FLUX | {"rope_axes_dim": [32, 48, 48]}, "", "rope_axes_dim"),
+        ({"in_channels": 4, "attention_head_dim": 16}, "--layout half", "--model-type"),
         (FLUX | {"axes_dims_rope": [15, 57, 56]}, "", "axes_dims_rope"),
         (FLUX | {"attention_head_dim": 64}, "", "add up to 128"),
         (FLUX, "--model-type llama", "axes_dims"),
@@ -66,12 +66,33 @@ def test_a_pipelines_folder_names_the_variant(tmp_path):
             "--part vision_config --layout half",
             "axes_dims",
         ),
-        (LLAMA | {"axes_dim": [4, 6, 6]}, "", "axes_dim"),
         ({"model_type": "pixtral", "vision_config": PIXTRAL}, "", "--layout"),
     ],
 )
 def test_no_flag_gives_one_axis_for_several(keys, flags, named, tmp_path):
     assert named in refusal(tmp_path, keys, *flags.split())
+
+
+@pytest.mark.parametrize("file", [{}, {"_class_name": "Homemade"}])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--layout interleaved",
+        "--model-type WanTransformer3DModel",
+        "--model-type cohere",
+    ],
+)
+def test_each_way_to_settle_an_unknown_class_keeps_its_axes(file, flags, tmp_path):
+    keys = file | {"attention_head_dim": 12, "axes_dims": [2, 4, 6], "rope_theta": 70}
+    assert flags.split()[0] in refusal(tmp_path, keys)
+    spec = added(tmp_path, keys, *flags.split(), "--max-len", 9)["m"]
+    assert (spec.axes_dims, spec.base, spec.layout) == ((2, 4, 6), 70, "interleaved")
+
+
+def test_an_axis_without_columns_is_left_out(tmp_path):
+    said = add_keys(tmp_path, FLUX | {"axes_dims_rope": [0, 4, 6]}).output
+    assert variants_in(tmp_path)["m"].axes_dims == (4, 6)
+    assert "no positions for" in said
 
 
 def test_another_class_can_be_read_as_a_known_one(tmp_path):

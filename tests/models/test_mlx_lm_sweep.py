@@ -17,7 +17,7 @@ import pytest
 from adding import add_keys, variants_in
 
 from ropegen.emit.frequencies import frequencies
-from ropegen.models.normalising import config_class
+from ropegen.models.keys.transformers_config import config_class
 
 pytestmark = pytest.mark.sweep
 

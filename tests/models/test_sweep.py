@@ -1,4 +1,4 @@
-"""Every model type in transformers, through `add`, against its real attention layers.
+"""Every model type in transformers, as ropegen reads it, against its real attention layers.
 
 Run it with `pytest -m sweep -s tests/models/test_sweep.py`, which prints the counts.
 """
@@ -12,10 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from adding import add_keys, variants_in
 
 from ropegen.emit.frequencies import frequencies, pair_axes
-from ropegen.models.families import FAMILIES
+from ropegen.errors import InputError
+from ropegen.models.checkpoint import NoRope, read_checkpoint
+from ropegen.models.flags import Flags
+from ropegen.models.model_types.table import record_of
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
 
@@ -83,6 +85,7 @@ def scaled(keys):
     for block in blocks(keys):
         block.pop("type", None)
         block |= yarn | {"rope_theta": 3e5, "truncate": False}
+        block |= {"mscale": 0.5, "mscale_all_dim": 2.0}
     keys["rope_interleave"] = False
 
 
@@ -177,46 +180,67 @@ def agrees(spec, layer, model_type):
     )
 
 
-def judge(model_type, change, folder, *flags):
+def judge(model_type, change, *ignored):
     from measured_rotation import CannotRun
 
     config = default_configs()[model_type]
-    text = config if model_type in FAMILIES else config.get_text_config(decoder=True)
+    is_text = record_of(model_type).layout
+    text = config if is_text else config.get_text_config(decoder=True)
     path = path_to(text, config)
     keys = json.loads(config.to_json_string(use_diff=False))
     text_keys = functools.reduce(dict.get, path, keys)
     text_keys |= copy.deepcopy(COMPLETIONS.get(text.model_type, {}))
     change(text_keys)
-    (folder / "pyproject.toml").unlink(missing_ok=True)
-    result = add_keys(folder, keys, *flags)
-    if result.exit_code and "no RoPE" not in result.output:
-        return "refused", result.output.split(": ", 2)[-1].strip()[:90]
-    # `add` says that it follows keys that transformers ignores. So without them, it
-    # must match what transformers makes of the whole file.
-    if followed := re.findall(
-        r"to match transformers, pass (\S+) (\S+)", result.output
-    ):
-        ignores = [word for flag in followed for word in flag]
-        outcome, detail = judge(model_type, change, folder, *flags, *ignores)
-        return ("follows the file" if outcome == "right" else outcome), detail
-    specs = {} if result.exit_code else variants_in(folder)
-    max_len = max((spec.max_len for spec in specs.values()), default=16)
+    try:
+        file = type(config)._decode_special_floats(copy.deepcopy(keys))
+        checkpoint = read_checkpoint(file, Flags(ignore=ignored))
+    except NoRope:
+        checkpoint = None
+    except InputError as error:
+        return "refused", error.message.split(": ", 1)[-1][:120]
+    # A note says which keys only other code reads. Without them, the reading must match
+    # what transformers makes of the whole file.
+    notes = "\n".join(checkpoint.notes if checkpoint else [])
+    if followed := re.findall(r"to match that, pass --ignore (\S+)", notes):
+        outcome, detail = judge(model_type, change, *ignored, *followed)
+        if outcome == "right":
+            return "follows other code", " ".join(followed)
+        return outcome, detail
+    groups = checkpoint.groups.values() if checkpoint else []
+    max_len = max((group.spec.max_len for group in groups), default=16)
     text = functools.reduce(getattr, path, load(type(config), keys))
     try:
         layers = measured(text.to_json_string(use_diff=False), max_len)
     except CannotRun as error:
         return "cannot run", str(error)[:400]
-    if not specs:
+    if not groups:
         return ("wrong" if layers else "no RoPE"), ""
-    used = set()
+    fault = first_fault(checkpoint, layers, text.model_type)
+    return ("wrong", fault) if fault else ("right", "")
+
+
+def first_fault(checkpoint, layers, model_type):
+    from measured_rotation import MAX_LAYERS
+
+    groups = checkpoint.groups
+    seen = {layer.index for layer in layers}
+    ours = {index for group in groups.values() for index in group.layers}
+    if None not in seen and ours:
+        if len(layers) == MAX_LAYERS:
+            ours = {index for index in ours if index <= max(seen)}
+        if ours != seen:
+            return f"layers {sorted(ours ^ seen)} differ in having RoPE"
     for layer in layers:
-        own = f"m_{layer.layer_type}"
-        names = [own] if own in specs else specs
-        matching = {n for n in names if agrees(specs[n], layer, text.model_type)}
-        if not matching:
-            return "wrong", str(layer.layer_type)
-        used |= matching
-    return ("right", "") if used == specs.keys() else ("wrong", "a variant is unused")
+        own = groups.get(layer.layer_type)
+        if layer.index is not None:
+            own = checkpoint.group_of(layer.index)
+        if not any(
+            agrees(group.spec, layer, model_type)
+            and np.isclose(group.softmax_factor, layer.softmax_factor)
+            for group in ([own] if own else groups.values())
+        ):
+            return f"layer {layer.index} ({layer.layer_type})"
+    return "" if layers else "no layer has RoPE"
 
 
 def swept_types(with_wrappers):
@@ -228,31 +252,31 @@ def swept_types(with_wrappers):
             and not text.model_type.endswith(("_audio", "_vision", "_head"))
             and has_rotary_code(text)
         )
-        family = FAMILIES.get(model_type)
-        if (family and not family.is_vision_tower) or (
+        record = record_of(model_type)
+        if (record.layout and not record.is_vision_tower) or (
             is_text and (with_wrappers or type(text) is type(config))
         ):
             yield model_type
 
 
 @pytest.mark.parametrize("change", [as_saved, old_spelling, scaled, partial])
-def test_every_type_is_right_or_refused(change, tmp_path):
+def test_every_type_is_right_or_refused(change):
     import transformers
 
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     is_default = change in (as_saved, old_spelling)
     outcomes = defaultdict(dict)
     for model_type in swept_types(with_wrappers=is_default):
-        outcome, detail = judge(model_type, change, tmp_path)
+        outcome, detail = judge(model_type, change)
         outcomes[outcome][model_type] = detail
     print(f"\n{change.__name__}:", {key: len(types) for key, types in outcomes.items()})
-    for outcome in outcomes.keys() - {"right", "follows the file"}:
+    for outcome in outcomes.keys() - {"right"}:
         for model_type, detail in outcomes[outcome].items():
             print(f"  {outcome}: {model_type} {detail}", flush=True)
     assert not outcomes["wrong"]
     if is_default:
         assert len(outcomes["right"]) >= 0.9 * sum(map(len, outcomes.values()))
-        assert not outcomes["cannot run"].keys() & FAMILIES.keys()
+        assert not any(record_of(name).layout for name in outcomes["cannot run"])
 
 
 LONGROPE = {
@@ -287,9 +311,9 @@ LINEAR = {"type": "linear", "factor": 4.0}
         ("recurrent_gemma", {"max_position_embeddings": 512}),
     ],
 )
-def test_keys_that_one_type_reads_in_its_own_way(model_type, keys, tmp_path):
+def test_keys_that_one_type_reads_in_its_own_way(model_type, keys):
     def change(defaults):
         old_spelling(defaults)
         defaults.update(keys)
 
-    assert judge(model_type, change, tmp_path) == ("right", "")
+    assert judge(model_type, change) == ("right", "")

@@ -15,8 +15,7 @@ from adding import added
 from support import render
 
 from ropegen.emit.loader import scratch_package
-from ropegen.models.families import FAMILIES
-from ropegen.models.from_diffusers import TRANSFORMERS
+from ropegen.models.model_types.table import MODEL_TYPES
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
 
@@ -160,7 +159,9 @@ def without_rotation(model, torch):
 
 
 @pytest.mark.parametrize("keys", ["saved", "left out", "changed"])
-@pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.parametrize(
+    "name", [name for name, record in MODEL_TYPES.items() if record.diffusion]
+)
 def test_diffusers_transformer(name, keys, tmp_path):
     import diffusers
     import torch
@@ -191,7 +192,8 @@ def test_diffusers_transformer(name, keys, tmp_path):
 
 @pytest.mark.parametrize("base", [None, 70.0])
 @pytest.mark.parametrize(
-    "model_type", [name for name, family in FAMILIES.items() if family.is_vision_tower]
+    "model_type",
+    [name for name, record in MODEL_TYPES.items() if record.is_vision_tower],
 )
 def test_vision_tower(model_type, base, tmp_path):
     import torch

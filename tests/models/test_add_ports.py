@@ -1,10 +1,11 @@
-"""`ropegen add` with mlx-lm: types that only it knows, and where it differs."""
+"""`ropegen add` with mlx-lm and mlx-vlm: the types and keys that only they read."""
 
 import sys
 
 import mlx.core as mx
 import pytest
-from adding import LLAMA, add_keys, added, refusal, variants_in
+from adding import LLAMA, add_keys, added, offered, refusal, variants_in
+from mlx import nn
 
 # Python 3.10 gets an older release, which lacks some of these types.
 pytest.importorskip("mlx_lm", minversion="0.32")
@@ -30,8 +31,8 @@ def model(model_type, **keys):
         (model("mimo", hidden_size=64.0, vocab_size=1e2), (16, 16, "half", 50000)),
         (model("kimi_k2", qk_rope_head_dim=8), (8, 8, "interleaved", 50000)),
         (model("plamo3", head_dim=8, rope_local_theta=5e4), (8, 8, "half", 50000)),
-        # mlx-lm's Qwen takes no base, so the file's is followed.
-        (model("qwen", kv_channels=16), (16, 16, "half", 50000)),
+        # mlx-lm's Qwen takes no base, but the model's own code reads this key.
+        (model("qwen", kv_channels=16, rotary_emb_base=5e4), (16, 16, "half", 50000)),
     ],
 )
 def test_a_type_that_only_mlx_lm_knows(keys, expected, tmp_path):
@@ -78,10 +79,9 @@ def test_the_attention_factor_is_that_of_the_models_code(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        (model("mimo", rope_stretch=3), "rope_stretch"),
         (model("mimo", model_file="model.py"), "remote code"),
-        (model("mimo", num_hidden_layers=90_000), "num_hidden_layers is past"),
-        (LLAMA | {"model_type": "mimo"}, "mlx-lm cannot build it"),
+        (model("mimo", num_hidden_layers=4000), "num_hidden_layers is past"),
+        (LLAMA | {"model_type": "mimo"}, "mlx-lm cannot load it"),
     ],
 )
 def test_refusals(keys, named, tmp_path):
@@ -95,7 +95,8 @@ def test_a_module_that_exits_on_import_does_not_stop_add(tmp_path):
 
 
 def test_without_mlx_lm(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "mlx_lm.utils", None)
+    for library in ("mlx_lm", "mlx_vlm"):
+        monkeypatch.setitem(sys.modules, library, None)
     assert "is not installed" in refusal(tmp_path, model("mimo"))
     assert added(tmp_path, model("llama"))["m"].base == 50000
 
@@ -106,6 +107,48 @@ def test_transformers_wins_and_the_difference_is_said(tmp_path):
     assert "base is 10000 there and 70 here" in add_keys(tmp_path, keys).output
     assert variants_in(tmp_path)["m"].base == 70
     assert "note" not in add_keys(tmp_path, model("mistral"), "--name", "n").output
+
+
+def test_a_key_is_followed_for_the_types_whose_port_reads_it(tmp_path):
+    said = add_keys(tmp_path, model("qwen2_moe", rope_traditional=True)).output
+    assert variants_in(tmp_path)["m"].layout == "interleaved"
+    assert "as mlx-lm does" in said
+    assert added(tmp_path, model("qwen3", rope_traditional=True))["m"].layout == "half"
+
+
+def test_a_scaling_that_the_only_port_ignores_changes_nothing(tmp_path):
+    keys = model("qwen", kv_channels=16, rope_scaling={"type": "linear", "factor": 2.0})
+    del keys["rope_theta"]
+    [follow] = offered(add_keys(tmp_path, keys).output)
+    assert variants_in(tmp_path)["m"].scaling is None
+    assert added(tmp_path, keys, *follow)["m"].scaling.factor == 2
+
+
+def test_a_type_that_only_mlx_vlm_knows(tmp_path):
+    pytest.importorskip("mlx_vlm.models.minimax_m3")
+    keys = model("minimax_m3", head_dim=16, rotary_dim=4, num_local_experts=4)
+    spec = added(tmp_path, keys)["m"]
+    assert (spec.head_dim, spec.rotary_dim, spec.base) == (16, 4, 50000)
+
+
+def test_ports_that_read_a_key_differently(tmp_path, monkeypatch):
+    language = pytest.importorskip("mlx_vlm.models.qwen2_moe.language")
+    init = language.Attention.__init__
+
+    def reads_it_as_a_width(self, args):
+        init(self, args)
+        self.rope = nn.RoPE(8 if args.rope_traditional else 16, base=args.rope_theta)
+
+    monkeypatch.setattr(language.Attention, "__init__", reads_it_as_a_width)
+    keys = model("qwen2_moe", rope_traditional=True)
+    message = refusal(tmp_path, keys)
+    assert "layout interleaved" in message
+    assert "rotary_dim 8" in message
+    specs = [added(tmp_path, keys, *flag)["m"] for flag in offered(message)]
+    assert [(s.layout, s.rotary_dim) for s in specs] == [
+        ("interleaved", 16),
+        ("half", 8),
+    ]
 
 
 def test_no_weight_is_computed(tmp_path):

@@ -5,9 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ropegen.errors import InputError
-from ropegen.models.families import FAMILIES
-from ropegen.models.normalising import config_class, declared_keys, normalise
-from ropegen.models.position_keys import SCALING_TABLES, describes_attention
+from ropegen.models.keys.spellings import SCALING_TABLES, describes_attention
+from ropegen.models.keys.transformers_config import (
+    config_class,
+    declared_keys,
+    normalise,
+)
+from ropegen.models.model_types.record import ModelType
+from ropegen.models.model_types.table import record_of
 from ropegen.models.request import Request
 
 # Where wrappers keep their text model.
@@ -27,11 +32,16 @@ class Part:
     attribute: str | None = None
     # Whether it is the wrapper's text model, which the wrapper's RoPE keys describe too.
     is_text_model: bool = False
+    # Whether `model_type` only stands in for a type whose code we do not know.
+    is_stand_in: bool = False
 
     @property
-    def prefix(self) -> str:
-        """What goes before a key's name to give its path in the file."""
-        return f"{self.wrapper.prefix}{self.key}." if self.wrapper else ""
+    def path(self) -> tuple[str, ...]:
+        return (*self.wrapper.path, self.key) if self.wrapper else ()
+
+    @property
+    def record(self) -> ModelType:
+        return record_of(self.model_type)
 
     @property
     def is_vision_tower(self) -> bool:
@@ -42,7 +52,7 @@ class Part:
     def as_type(self, model_type: str) -> "Part":
         return replace(self, model_type=model_type, attribute=None)
 
-    def config(self, label: str) -> Any:
+    def config(self, request: Request) -> Any:
         """Its transformers configuration, with any defaults that its wrapper gives."""
         if self.wrapper is None or self.attribute is None:
             keys = self.keys | {"model_type": self.model_type}
@@ -50,29 +60,42 @@ class Part:
                 # These are its text model's, and the wrapper's class fails on them.
                 own = declared_keys(self.model_type)
                 keys = {k: keys[k] for k in keys if k in own or k not in SCALING_TABLES}
-            return normalise(keys, label)
+            return normalise(keys, request)
         nested = {self.key: self.keys} if self.keys else {}
         wrapper = replace(self.wrapper, keys=self.wrapper.keys | nested)
-        return getattr(wrapper.config(label), self.attribute)
+        return getattr(wrapper.config(request), self.attribute)
 
 
 def find_part(keys: dict[str, Any], request: Request) -> Part:
     """The part that `--part` names, or else the text model."""
     flags = request.flags
-    part = Part(keys, keys.get("model_type"))
+    is_diffusers = "_class_name" in keys and not config_class(keys.get("model_type"))
+    part = Part(keys, keys.get("_class_name" if is_diffusers else "model_type"))
+    if is_diffusers and flags.part is not None:
+        raise request.refusal("--part: diffusers gives each part a folder; pass that")
     for key in flags.part.split(".") if flags.part is not None else []:
         part = _named_part(part, key, request)
     if flags.model_type is None:
-        return _text_model(part, request)
-    if config_class(flags.model_type) is None:
+        return _respelt(_text_model(part, request))
+    if not (config_class(flags.model_type) or record_of(flags.model_type).layout):
         raise InputError(
-            f"--model-type: transformers does not know {flags.model_type!r}; "
+            f"--model-type: ropegen does not know {flags.model_type!r}; "
             "use a type such as llama or deepseek_v3"
         )
     if not is_wrapper(flags.model_type):
         # The file's own type may be what fails, so it is the last resort.
         part = _written_text_model(part) or _text_model(part, request)
-    return _text_model(part.as_type(flags.model_type), request)
+    is_known = part.record.layout or is_wrapper(part.model_type)
+    is_stand_in = not is_known or part.record.diffusion is not None
+    part = _text_model(part.as_type(flags.model_type), request)
+    return _respelt(replace(part, is_stand_in=is_stand_in))
+
+
+def _respelt(part: Part) -> Part:
+    keys = part.record.file_keys(part.keys)
+    if keys.get("model_type") != part.keys.get("model_type"):
+        part = part.as_type(keys["model_type"])
+    return replace(part, keys=keys)
 
 
 def built_parts(model_type: Any) -> list[str]:
@@ -81,14 +104,14 @@ def built_parts(model_type: Any) -> list[str]:
 
 
 def is_wrapper(model_type: Any) -> bool:
-    return bool(built_parts(model_type)) and model_type not in FAMILIES
+    return bool(built_parts(model_type)) and not record_of(model_type).layout
 
 
 def _named_part(wrapper: Part, key: str, request: Request) -> Part:
     is_text_model = key in TEXT_KEYS
     keys = wrapper.keys.get(key)
     if key in built_parts(wrapper.model_type):
-        config = getattr(wrapper.config(request.label), key)
+        config = getattr(wrapper.config(request), key)
         if config is not None:
             part = Part(keys or {}, config.model_type, wrapper, key, key, is_text_model)
             return _or_flat(part) if is_text_model else part
@@ -101,7 +124,7 @@ def _named_part(wrapper: Part, key: str, request: Request) -> Part:
     part = Part(keys, keys.get("model_type"), wrapper, key, None, is_text_model)
     if part.is_vision_tower and "vision_config" in built_parts(part.model_type):
         # Towers are often saved under the type of the whole model that they came from.
-        whole = normalise({"model_type": part.model_type}, request.label)
+        whole = normalise({"model_type": part.model_type}, request)
         return part.as_type(whole.vision_config.model_type)
     return part
 
@@ -116,7 +139,7 @@ def _built_text_model(wrapper: Part, request: Request) -> Part | None:
     """The part in which transformers finds the text model."""
     if not is_wrapper(wrapper.model_type):
         return None
-    config = wrapper.config(request.label)
+    config = wrapper.config(request)
     text = config.get_text_config(decoder=True)
     for attribute in config.sub_configs:
         inner: Any = getattr(config, attribute, None)

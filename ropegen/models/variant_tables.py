@@ -1,12 +1,16 @@
-"""Adds variant tables to a TOML file, leaving every byte that it has."""
+"""Names variants, and adds their tables to a TOML file, leaving every byte that it has."""
 
 import contextlib
 import hashlib
 import json
+import keyword
 import os
+import re
 import tempfile
 import textwrap
+import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +20,30 @@ from ropegen.config.files import read_input, stage
 from ropegen.config.project import parse_settings, table_path
 from ropegen.config.spec import Spec, check_names
 from ropegen.errors import InputError
+from ropegen.models.checkpoint import Checkpoint, LayerGroup
+
+
+def name_variants(name: str | None, checkpoint: Checkpoint) -> dict[str, LayerGroup]:
+    """`NAME` if all layers rotate alike, else `NAME_<layer type>` for each type."""
+    if name is None:
+        name = _identifier(checkpoint.source.name.rpartition("/")[2])
+    first, *others = groups = checkpoint.groups.values()
+    named = {f"{name}_{kind}": group for kind, group in checkpoint.groups.items()}
+    if all(other.spec.to_table() == first.spec.to_table() for other in others):
+        layers = sorted(layer for group in groups for layer in group.layers)
+        named = {name: replace(first, layers=tuple(layers))}
+    try:
+        check_names([name, *named])
+    except ValueError as error:
+        raise InputError(f"--name: {error}") from None
+    return named
+
+
+def _identifier(text: str) -> str:
+    unaccented = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    name = "_".join(re.findall("[a-z0-9]+", unaccented.lower()))[:60]
+    is_usable = name[:1].isalpha() and not keyword.iskeyword(name)
+    return name if is_usable else f"model_{name}".rstrip("_")
 
 
 def add_variants(path: Path, specs: dict[str, Spec], origin: str) -> list[str]:

@@ -1,0 +1,203 @@
+"""Lists every key of a file that bears on positions, with what it usually states."""
+
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictBool
+
+from ropegen.config.spec import Width
+from ropegen.models.keys import spellings as names
+from ropegen.models.keys.parts import Part, built_parts, is_wrapper
+from ropegen.models.keys.paths import KeyPath, Keys, dotted, walk
+from ropegen.models.keys.transformers_config import declared_keys
+from ropegen.models.layers import Base, Count, Origin, Share
+from ropegen.models.request import Request
+
+AxesDims = Annotated[tuple[Width | Literal[0], ...], Field(min_length=1, max_length=8)]
+# Each meaning's spellings, and the type of their values.
+MEANINGS: dict[str, tuple[tuple[str, ...], Any]] = {
+    "base": (names.BASE, Base),
+    "local_base": (names.LOCAL_BASE, Base),
+    "share": (names.ROTATED_FRACTION, Share),
+    "columns": (names.ROTATED_COLUMNS, Count),
+    "slice": (("qk_rope_head_dim",), Count),
+    "is_interleaved": (names.IS_INTERLEAVED, StrictBool),
+    "is_half": (names.IS_HALF, StrictBool),
+}
+LIST_MEANINGS: dict[str, tuple[tuple[str, ...], Any]] = {
+    "layer_bases": (("layer_rope_theta",), list[Base | Literal[0]]),
+    "axes_dims": (names.AXES_DIMS, AxesDims),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A key, by its path in the file, and its value."""
+
+    path: KeyPath
+    value: Any
+    # What it states to the models that read it, and its value in those terms.
+    meaning: str = "unknown"
+    stated: Any = None
+    # False for a wrapper's key, and for one buried in some other table.
+    is_own: bool = True
+    # The layer type whose table in rope_parameters it is in.
+    table: str = ""
+    # For a "detail", the rope_type of the scaling that it is in.
+    kind: Any = None
+
+    @property
+    def key(self) -> str:
+        return dotted(self.path).rpartition(".")[2]
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(dotted(self.path), self.value)
+
+    def __str__(self) -> str:
+        return f"{dotted(self.path)} is {reprlib.repr(self.value)}"
+
+
+def position_entries(part: Part, request: Request) -> list[Entry]:
+    entries = list(_entries(part, part.keys, part.path, request))
+    # Some types save their default base beside the table that holds the real one.
+    default = (*part.path, "rope_theta"), declared_keys(part.model_type).get(
+        "rope_theta"
+    )
+    if sum(entry.meaning == "base" for entry in entries) > 1:
+        entries = [entry for entry in entries if (entry.path, entry.value) != default]
+    entries += _buried_entries(part)
+    while part.is_text_model and part.wrapper:
+        part = part.wrapper
+        used = declared_keys(part.model_type) if is_wrapper(part.model_type) else ()
+        keys = {key: value for key, value in part.keys.items() if key not in used}
+        found = _entries(part, keys, part.path, request)
+        entries += [replace(entry, is_own=False) for entry in found]
+    return entries
+
+
+def own_table(entries: list[Entry], part: Part) -> Keys:
+    """The part's rope_scaling and rope_parameters as one table, less any by layer type."""
+    table: Keys = {}
+    for entry in entries:
+        is_inside = entry.path[: len(part.path) + 1] in [
+            (*part.path, name) for name in names.SCALING_TABLES
+        ]
+        if is_inside and not entry.table:
+            table |= (
+                entry.stated if entry.meaning == "scaling" else {entry.key: entry.value}
+            )
+    return table
+
+
+def _children(keys: Keys, path: KeyPath) -> list[Entry]:
+    return [Entry((*path, k), value) for k, value in keys.items() if value is not None]
+
+
+def _entries(
+    part: Part, keys: Keys, path: KeyPath, request: Request
+) -> Iterator[Entry]:
+    scaling: list[Entry] = []
+    for entry in _children(keys, path):
+        key, value = entry.key, entry.value
+        if key in names.SCALING_TABLES:
+            table = request.checked(dotted(entry.path), value or {}, Keys)
+            for inner in _children(table, entry.path):
+                if isinstance(inner.value, dict):
+                    found = _scaling(part, _children(inner.value, inner.path), request)
+                    yield from (replace(each, table=inner.key) for each in found)
+                else:
+                    scaling.append(inner)
+        elif key == names.TRAINED_LENGTH:
+            scaling.append(entry)
+        elif key in names.ATTENTION_TABLES and isinstance(value, dict):
+            yield from _entries(part, value, entry.path, request)
+        elif table := _other_scaling(entry, keys):
+            yield replace(entry, meaning="scaling", stated=table)
+        elif key == "qk_rope_head_dim" and (not value or keys.get("use_mla") is False):
+            continue  # Models that can do without MLA leave the key in.
+        elif names.bears_on_positions(key):
+            yield _with_meaning(entry, request)
+    yield from _scaling(part, scaling, request)
+
+
+def _other_scaling(entry: Entry, keys: Keys) -> Keys:
+    """Mistral's and Nomic's ways to state a scaling, in transformers' spelling."""
+    if entry.key == "yarn" and isinstance(entry.value, dict) and entry.value:
+        table = {names.YARN_KEYS.get(k) or k: value for k, value in entry.value.items()}
+        return table | {"rope_type": "yarn"}
+    if entry.key == "rotary_scaling_factor" and entry.value not in (0, 1):
+        trained = {names.TRAINED_LENGTH: keys.get("max_trained_positions", 2048)}
+        return {"rope_type": "dynamic", "factor": entry.value} | trained
+    return {}
+
+
+def _scaling(part: Part, found: list[Entry], request: Request) -> Iterator[Entry]:
+    """The keys of one scaling, which a file may spread over several tables."""
+    aliases = names.SCALING_ALIASES | (
+        {"axial": "default"} if part.record.is_vision_tower else {}
+    )
+    kinds = [
+        replace(entry, stated=aliases.get(str(entry.value), entry.value))
+        for entry in found
+        if entry.key in ("type", "rope_type")
+    ]
+    # A scaling is often pasted in beside the "default" that transformers saved.
+    kinds = [entry for entry in kinds if entry.stated != "default"]
+    kind = kinds[0].stated if kinds else "default"
+    first = {"rope_type": kinds[0]} if kinds else {}
+    details = []
+    for entry in found:
+        if entry.key not in ("type", "rope_type"):
+            entry = _with_meaning(entry, request)
+            if entry.meaning != "unknown":
+                yield entry
+            else:
+                detail = replace(entry, meaning="detail", stated=entry.value, kind=kind)
+                details.append(detail)
+    for entry in kinds + details:
+        other = first.setdefault("rope_type" if entry in kinds else entry.key, entry)
+        if other.stated != entry.stated:
+            raise request.refusal(f"{other}, but {entry}; remove the wrong one")
+    if kinds:
+        table = {key: entry.stated for key, entry in first.items()}
+        yield Entry(kinds[0].path[:-1], table, "scaling", table)
+    yield from details
+
+
+def _with_meaning(entry: Entry, request: Request) -> Entry:
+    key, value = entry.key, entry.value
+    meanings = LIST_MEANINGS if isinstance(value, list) and value else MEANINGS
+    for meaning, (keys, annotation) in meanings.items():
+        if key in keys and value != []:
+            stated = request.checked(dotted(entry.path), value, annotation)
+            return replace(entry, meaning=meaning, stated=stated)
+    if key in names.EMBEDDING_KIND and str(value) in names.KINDS_INTERLEAVE:
+        stated = names.KINDS_INTERLEAVE[value]
+        return replace(entry, meaning="is_interleaved", stated=stated)
+    if key in names.EMBEDDING_KIND:
+        has_rope = bool(names.ROPE_WORD.search(str(value)))
+        return replace(entry, meaning="has_rope", stated=has_rope)
+    if key in names.TURNS_ROPE_ON + names.TURNS_ROPE_OFF and value in (True, False):
+        has_rope = value == (key in names.TURNS_ROPE_ON)
+        return replace(entry, meaning="has_rope", stated=has_rope)
+    return entry
+
+
+def _buried_entries(part: Part) -> Iterator[Entry]:
+    """Position keys in other tables, where nothing says which layers they are for."""
+    read = (*built_parts(part.model_type), *names.ATTENTION_TABLES)
+    models = [
+        path[:-1] for path, _ in walk(part.keys) if path[1:][-1:] == ("model_type",)
+    ]
+    for path, value in walk(part.keys):
+        *tables, key = map(str, path)
+        is_elsewhere = any(path[: len(model)] == model for model in models) or any(
+            names.bears_on_positions(name) or names.OTHER_PART.search(name)
+            for name in tables
+        )
+        is_buried = tables and tables[0] not in read and not is_elsewhere
+        if is_buried and value is not None and names.bears_on_positions(key):
+            yield Entry((*part.path, *path), value, is_own=False)

@@ -1,0 +1,1 @@
+"""What we know of each model type, in one record for each."""

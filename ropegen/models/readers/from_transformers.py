@@ -1,0 +1,160 @@
+"""Reads a model whose type transformers knows, as transformers' code would."""
+
+import reprlib
+from dataclasses import replace
+from typing import Any
+
+from ropegen.models.keys import spellings as names
+from ropegen.models.keys.entries import Entry, own_table
+from ropegen.models.keys.parts import Part
+from ropegen.models.keys.paths import Keys, dotted, walk
+from ropegen.models.keys.sizes import size_entries
+from ropegen.models.keys.spellings import TRAINED_LENGTH
+from ropegen.models.keys.transformers_config import config_class, declared_keys
+from ropegen.models.layers import Count, LayerCount, LayerRope, Reading, Share
+from ropegen.models.model_types.record import LayerRule, ModelType
+from ropegen.models.request import WRITE_IT_YOURSELF, Request
+from ropegen.models.specs.scalings import standard_part
+
+LIBRARY = "transformers"
+WITHOUT_ATTENTION = ("linear_attention", "conv", "mamba", "recurrent")
+# Patches along one side of an image. Larger images work too.
+TOWER_CONTEXT = 1024
+
+
+def read(part: Part, entries: list[Entry], request: Request) -> Reading | None:
+    """None if transformers does not know the type, or we have not read its code."""
+    if config_class(part.model_type) is None:
+        return None
+    config = replace(part, keys=_standard_keys(part, entries)).config(request)
+    record, rule = part.record, part.record.rotates
+    if record.layout is None:
+        _check_for_rope(config, request)
+        return None
+    depth = getattr(config, record.depth_key, None)
+    depth = request.checked(record.depth_key, depth, LayerCount | None)
+    layer_types = dict(enumerate(getattr(config, "layer_types", None) or []))
+    tables = _tables(config, record, entries, request)
+    layers = []
+    for index in range(depth or 1):
+        layer_type = layer_types.get(index, "")
+        name = "" if "" in tables else record.table_of(layer_type)
+        has_attention = (
+            layer_type not in WITHOUT_ATTENTION and tables.get(name) is not None
+        )
+        if has_attention and (rule is None or _holds(rule, config, index)):
+            own = config.per_layer_config[index] if config.is_heterogeneous else config
+            layer = _layer(own, tables[name], name, record, request)
+            layer = replace(
+                layer, index=index if depth else None, layer_type=layer_type
+            )
+            layers.append(record.layer_changes(layer, config, part.keys))
+    if not layers:
+        key = rule.key if rule else "layer_types"
+        raise request.no_rope(f"{key} is {reprlib.repr(getattr(config, key, None))}")
+    return Reading(layers, depth, LIBRARY, config)
+
+
+def _holds(rule: LayerRule, config: Any, index: int) -> bool:
+    try:
+        return bool(rule.holds(getattr(config, rule.key), index, config))
+    except IndexError:  # A list for each layer may be shorter than the model.
+        return False
+
+
+def _standard_keys(part: Part, entries: list[Entry]) -> Keys:
+    """The part's keys, with one scaling table and the sizes under their usual names."""
+    keys = part.keys | {size: e.value for size, e in size_entries(part).items()}
+    table = own_table(entries, part)
+    if TRAINED_LENGTH in table and TRAINED_LENGTH in declared_keys(part.model_type):
+        # Else the type's default would replace the one in the table.
+        keys[TRAINED_LENGTH] = table[TRAINED_LENGTH]
+    if any(entry.table for entry in entries if entry.is_own) or not table:
+        return keys
+    is_newer = keys.get("rope_parameters") and not keys.get("rope_scaling")
+    keys = {key: keys[key] for key in keys if key not in names.SCALING_TABLES}
+    return keys | {"rope_parameters" if is_newer else "rope_scaling": table}
+
+
+def _tables(
+    config: Any, record: ModelType, entries: list[Entry], request: Request
+) -> dict[str, Any]:
+    """rope_parameters by layer type, or under "" if one table serves all."""
+    if base := record.fixed_base:
+        return {"": {"rope_theta": getattr(config, str(base), base)}}
+    parameters = getattr(config, "rope_parameters", None) or {}
+    tables = {k: v for k, v in parameters.items() if isinstance(v, dict)}
+    used = set(map(record.table_of, getattr(config, "layer_types", None) or []))
+    for entry in entries:
+        if entry.table and entry.is_own and not (used and entry.table in tables):
+            raise request.refusal(
+                f"{dotted(entry.path)}: its table matches no layer_types, or a flat "
+                f"rope_scaling hides it; remove one, or {WRITE_IT_YOURSELF}"
+            )
+    return tables or {"": parameters}
+
+
+def _layer(
+    config: Any, table: Keys, name: str, record: ModelType, request: Request
+) -> LayerRope:
+    def count(key: str, annotation: Any = Count | None) -> Any:
+        return request.checked(key, getattr(config, key, None), annotation)
+
+    # The older types, with a fixed base, have no head_dim key.
+    head_dim = None if record.fixed_base else count("head_dim")
+    if record.rotates_slice:
+        head_dim = count("qk_rope_head_dim") or head_dim
+    if not head_dim:
+        head_dim = count("hidden_size", Count) // count("num_attention_heads", Count)
+    scaling = (
+        {}
+        if table.get("rope_type") == "axial" and record.is_vision_tower
+        else standard_part(table)
+    )
+    kind, share = scaling.get("rope_type"), table.get("partial_rotary_factor")
+    context = TOWER_CONTEXT if record.is_vision_tower else count(names.CONTEXT)
+    if kind == "dynamic":
+        scaling[TRAINED_LENGTH] = context
+    if kind == "yarn" and name:
+        # transformers looks for this key beside the layer types' tables, not in them.
+        scaling["truncate"] = config.rope_parameters.get("truncate", True)
+    if record.width_key != "partial_rotary_factor" or kind == "proportional":
+        share = 1
+    share = request.checked("partial_rotary_factor", share, Share | None)
+    assert record.layout
+    return LayerRope(
+        head_dim,
+        record.layout,
+        table.get("rope_theta"),
+        context,
+        columns=count("rotary_dim") if record.width_key == "rotary_dim" else None,
+        share=record.default_share if share is None else share,
+        scaling=scaling,
+        scales_softmax=record.scales_softmax,
+        axes=record.axes,
+        sections=record.axes and table.get("mrope_section", record.sections),
+        table=name,
+    )
+
+
+def _check_for_rope(config: Any, request: Request) -> None:
+    """Refuse a type whose code we have not read, unless flags could describe its RoPE."""
+    model_type, keys = config.model_type, config.to_dict()
+    if not _mentions_rope(keys):
+        raise request.no_rope(f"model_type is {model_type!r}")
+    if parts := [key for key in config.sub_configs if _mentions_rope(keys[key])]:
+        raise request.refusal(
+            f"{model_type!r} has RoPE in its parts; "
+            f"choose one with --part {' or --part '.join(parts)}"
+        )
+
+
+def _mentions_rope(keys: Any) -> bool:
+    return any(
+        value
+        and names.ROPE_WORD.search(
+            str(value if path[-1] in names.EMBEDDING_KIND else path[-1])
+        )
+        for path, value in walk(keys)
+        if "label2id" not in path
+    )
