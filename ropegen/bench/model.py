@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import math
+import shlex
 import statistics
 import time
 from collections.abc import Sequence
@@ -19,8 +20,8 @@ from rich.table import Column, Table
 
 from ropegen.bench.report import device_name
 from ropegen.errors import InputError, VerificationError
-from ropegen.load_hooks import summarise
 from ropegen.patching.patch import patch
+from ropegen.running.hooks import summarise
 from ropegen.verify.host.dispatch import launches
 
 # Prose, since on random tokens a model magnifies rounding as it never does in use.
@@ -93,19 +94,35 @@ class Comparison:
         if changes:
             return f"{'Keep' if faster else 'Do not keep'} the patch: {changes}."
         return (
-            "No change in speed stands out from the noise, so keep the patch only for "
-            "its accuracy at long positions. More --rounds would narrow the intervals."
+            "No change in speed stands out from the noise. More --rounds would narrow "
+            "the intervals."
         )
 
 
 def run(name: str, json_path: Path | None, **sizes: Any) -> None:
-    result = compare(*load(name), **sizes)
+    is_stock_wrong = audit_finds_fault(name)
+    advice = f"`ropegen audit {shlex.quote(name)}` says how, and what mends it"
+    try:
+        stock = load(name)
+    except InputError:
+        if is_stock_wrong:
+            raise InputError(
+                f"{name}: mlx-lm misreads its position keys; {advice}"
+            ) from None
+        raise
+    result = compare(*stock, **sizes)
+    if is_stock_wrong:
+        print(
+            "The stock model does not rotate as its checkpoint says, and the patched copy "
+            f"keeps that rotation. {advice}.\n"
+        )
     print_comparison(result)
     if json_path:
         figures = {
             "model": name,
             **dataclasses.asdict(result),
             "verdict": result.verdict,
+            "stock_rotates_wrongly": is_stock_wrong,
         }
         try:
             json_path.write_text(json.dumps(figures, indent=1))
@@ -115,6 +132,16 @@ def run(name: str, json_path: Path | None, **sizes: Any) -> None:
             ) from None
     if not result.is_same:
         raise VerificationError("the patched model's logits are not the stock model's")
+
+
+def audit_finds_fault(name: str) -> bool:
+    try:
+        from ropegen.audit.verdicts import Audit
+        from ropegen.models.flags import Flags
+
+        return Audit.of(name, Flags(library="mlx_lm")).status == 1
+    except (ImportError, InputError):  # Loading it says what is missing.
+        return False
 
 
 def load(name: str) -> tuple[Any, list[int]]:

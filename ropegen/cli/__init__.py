@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ropegen.cli import add, bench, build, run
+from ropegen.cli import add, audit, bench, build, run
 
 
 class _Commands(click.Group):
@@ -22,6 +22,7 @@ def main() -> None:
     """Generate exact, fast and verified rotary position embeddings for MLX."""
 
 
+main.add_command(audit.audit)
 main.add_command(run.run)
 main.add_command(build.build)
 main.add_command(build.verify)

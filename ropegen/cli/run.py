@@ -8,9 +8,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import click
 
+from ropegen.cli.options import max_len_option, yarn_option
 from ropegen.errors import InputError
 
 
@@ -22,18 +24,37 @@ class Handover(BaseException):
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--no-correct", is_flag=True, help="Keep each port's own rotation.")
+@click.option("--no-fuse", is_flag=True, help="Only correct; fuse no attention block.")
+@yarn_option
+@max_len_option
 @click.argument("program")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(program: str, arguments: tuple[str, ...]) -> None:
-    """Run PROGRAM, and patch each model that it loads.
+def run(
+    program: str,
+    arguments: tuple[str, ...],
+    no_correct: bool,
+    no_fuse: bool,
+    **flags: Any,
+) -> None:
+    """Run PROGRAM, and correct and patch each model that it loads.
 
     PROGRAM is a Python script, a module, or an installed command such as
     mlx_lm.server. Everything after it is its own.
     """
-    from ropegen.load_hooks import patch_on_load
+    from ropegen.running.hooks import enable
+    from ropegen.running.session import session
 
-    patch_on_load()
-    start = _find(program)
+    try:
+        enable(correct=not no_correct, fuse=not no_fuse, **flags)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    # Finding a module imports its package, so the hooks come first.
+    try:
+        start = _find(program)
+    except InputError:
+        session.has_spoken = True  # No program ran, so the error is the last line.
+        raise
     sys.argv[:] = [program, *arguments]
     raise Handover(start)
 

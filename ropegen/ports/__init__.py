@@ -1,6 +1,6 @@
-"""Compares a port with its checkpoint, and corrects it.
+"""Says how a port rotates. A port is a model type's code in mlx-lm or mlx-vlm.
 
-A port is a model type's code in mlx-lm or mlx-vlm. `libraries` builds one without
-weights, `reader` measures how each of its layers rotates, and `comparing` sets that
-beside a spec. `audit` does so for a whole checkpoint, and `correcting` mends what it finds.
+`libraries` builds one without weights, `tracing` finds its calls of RoPE modules,
+`measuring` measures a module, and `reader` joins the three. `comparing` sets a measured
+rotation beside a spec, and `fitting` writes it as one.
 """

@@ -13,11 +13,13 @@ from ropegen.ports.measuring import ANGLE_NOISE, Floats, Rotation, noise
 
 @dataclass(frozen=True)
 class Difference:
-    # "layout", "rotated width", "base", "scaling", "attention factor", "position axes"
-    # or "softmax scale".
+    # Such as "layout", "rotated width", "base", "scaling" or "attention factor".
     what: str
     port: str
     checkpoint: str
+
+    def is_of_frequencies(self) -> bool:
+        return self.what.startswith(("base", "scaling", "frequency", "rotated width"))
 
     def __str__(self) -> str:
         return f"the {self.what} is {self.port} there and {self.checkpoint} here"
@@ -74,24 +76,26 @@ def _has_frequencies(rotation: Rotation, spec: Spec) -> bool:
 
 
 def _frequency_differences(rotation: Rotation, spec: Spec) -> list[Difference]:
+    """In terms of the base and the scaling, or else of the pair that is furthest off."""
     theirs, ours = rotation.inv_freq, inv_freq(spec)
-    scaling = spec.scaling and describe_scaling(spec)
+    ratios = theirs.clip(1e-30) / ours.clip(1e-30)
+    scaling = their_scaling = "none"
+    if spec.scaling:
+        factor = f" by {spec.scaling.factor:.4g}" if spec.scaling.factor else ""
+        scaling = their_scaling = spec.scaling.rope_type + factor
+    if base := ladder_base(theirs):
+        their_scaling = (
+            "none" if is_close(theirs[0], 1) else f"linear by {1 / theirs[0]:.4g}"
+        )
+    elif growth := ladder_base(ratios):  # One scaling on two bases.
+        base = float(f"{spec.base * growth:.4g}")
     found = []
-    if (base := ladder_base(theirs)) and spec.inv_freq is None:
-        if not math.isclose(base, spec.base, rel_tol=1e-3):
-            found.append(Difference("base", f"{base:.10g}", f"{spec.base:.10g}"))
-        stretch = f"linear by {1 / theirs[0]:.4g}"
-        their_scaling = "none" if is_close(theirs[0], 1) else stretch
-        if their_scaling != (scaling or "none"):
-            found.append(Difference("scaling", their_scaling, scaling or "none"))
-    if found:
+    if base and not math.isclose(base, spec.base, rel_tol=1e-3):
+        found.append(Difference("base", f"{base:.10g}", f"{spec.base:.10g}"))
+    if their_scaling != scaling:
+        found.append(Difference("scaling", their_scaling, scaling))
+    if found and spec.inv_freq is None:
         return found
-    pair = abs(np.log(abs(theirs / ours.clip(1e-30)).clip(1e-30)) * (ours > 0)).argmax()
+    pair = abs(np.log(ratios)).argmax()
     values = (f"{each[pair]:.4g}" for each in (theirs, ours))
     return [Difference(f"frequency of pair {pair}", *values)]
-
-
-def describe_scaling(spec: Spec) -> str:
-    assert spec.scaling
-    factor = f" by {spec.scaling.factor:.4g}" if spec.scaling.factor else ""
-    return spec.scaling.rope_type + factor

@@ -15,7 +15,7 @@ COMMAND = "bench --model tiny --rounds 6 --json figures.json"
 
 
 @pytest.fixture
-def tiny(monkeypatch, tmp_path_factory):
+def tiny(monkeypatch, tmp_path, tmp_path_factory):
     monkeypatch.setenv("ROPEGEN_CACHE", str(tmp_path_factory.getbasetemp() / "run"))
     mx.random.seed(0)
     arguments = qwen3.ModelArgs(
@@ -33,6 +33,8 @@ def tiny(monkeypatch, tmp_path_factory):
         tie_word_embeddings=True,
     )
     model = qwen3.Model(arguments)
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny/config.json").write_text(json.dumps(vars(arguments)))
     monkeypatch.setattr(bench, "load", lambda name: (model, [3, 1, 4, 15, 9]))
     return model
 
@@ -41,11 +43,20 @@ def test_a_model_is_compared_with_its_patched_copy(ropegen_cli, tiny):
     result = ropegen_cli(COMMAND)
     figures = json.loads(Path("figures.json").read_text())
     assert result.exit_code == 0 and "fused 2 of 2" in result.output
-    assert figures["verdict"] in result.output
+    assert figures["verdict"] in result.output and not figures["stock_rotates_wrongly"]
     assert 0 < figures["logit_change"] < 1e-5
     stock, patched = figures["launches_a_layer"]
     assert 0 < patched < stock
     assert type(tiny.layers[0].self_attn.rope) is nn.RoPE
+
+
+def test_a_stock_model_that_rotates_wrongly_is_named(ropegen_cli, tiny):
+    keys = vars(tiny.args) | {"model_type": "llama"}
+    keys["rope_parameters"] = {"rope_theta": keys.pop("rope_theta")}
+    Path("tiny/config.json").write_text(json.dumps(keys))
+    result = ropegen_cli(COMMAND)
+    assert result.exit_code == 0 and "`ropegen audit tiny` says how" in result.output
+    assert json.loads(Path("figures.json").read_text())["stock_rotates_wrongly"]
 
 
 def test_a_wrong_patch_fails(ropegen_cli, tiny, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 RUN = [sys.executable, "-m", "ropegen", "run"]
 ARGUMENTS = ["--help", "-h", "--", "two words", "*", "", "--", "é"]
+NOTHING = "ropegen: patched nothing: this process loaded no MLX model with RoPE\n"
 SHOW = """\
 import atexit, os, pickle, sys
 import neighbour
@@ -32,7 +33,8 @@ def outcome(command, folder):
         # A background job starts with SIGINT ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    return done.returncode, done.stdout, done.stderr.splitlines()[-1:]
+    errors = done.stderr.removesuffix(NOTHING).splitlines()
+    return done.returncode, done.stdout, errors[-1:]
 
 
 @pytest.mark.parametrize(
@@ -75,3 +77,27 @@ def test_an_installed_command_gets_its_own_options(tmp_path):
 def test_a_program_that_is_not_there_is_named(tmp_path, program):
     status, _, (error,) = outcome([*RUN, program], tmp_path)
     assert status == 2 and f"{program}: no such script" in error
+
+
+def test_a_run_that_patches_nothing_ends_by_saying_so(tmp_path):
+    (tmp_path / "idle.py").write_text(
+        "import atexit, sys; atexit.register(print, 'bye', file=sys.stderr)"
+    )
+    done = subprocess.run(
+        [*RUN, "idle.py"], cwd=tmp_path, capture_output=True, check=True
+    )
+    assert done.stderr.decode() == "bye\n" + NOTHING
+
+
+@pytest.mark.parametrize(
+    "options, complaint",
+    [
+        (["--max-len", "0"], "max_len"),
+        (["--max-len", "1.5"], "max_len"),
+        (["--yarn", "4", "--no-correct"], "correction, which is off"),
+    ],
+)
+def test_a_bad_option_starts_no_program(tmp_path, options, complaint):
+    (tmp_path / "idle.py").write_text("print('ran')")
+    status, output, (error,) = outcome([*RUN, *options, "idle.py"], tmp_path)
+    assert (status, output) == (2, "") and complaint in error

@@ -1,0 +1,193 @@
+"""Wraps the functions that finish a model, so that each model is patched once."""
+
+import atexit
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from ropegen.running.loading import correcting_wrappers
+from ropegen.running.session import model_in, remarks, say, session, setting
+from ropegen.running.shadowing import standard_library_first
+
+if TYPE_CHECKING:
+    from ropegen.patching.patch import PatchReport
+
+MODULE_BASE = "mlx.nn.layers.base"
+# A program fills a model through the first two, or else goes on to one of the others.
+MODULE_METHODS = ("load_weights", "update", "parameters", "eval")
+LOADER_MODULES = ("mlx_lm.utils", "mlx_vlm.utils")
+LOADERS = ("load_model", "load", "sharded_load")
+STOCK = "running the stock model"
+
+# Every module of the models that have had their line.
+_finished: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# The reports that a first call may yet change, each with the summary that was printed.
+_unsettled: list[tuple["PatchReport", str]] = []
+
+
+def enable(
+    correct: bool = True,
+    fuse: bool = True,
+    yarn: float | None = None,
+    max_len: int | None = None,
+) -> None:
+    """Correct and patch each model that this process loads from now on.
+
+    With `correct`, a model of mlx-lm or mlx-vlm gets the rotation that its config.json
+    states. With `fuse`, every model goes through `patch`. `yarn` extends a model that has
+    no scaling by that factor. `max_len` is the context that will be used, and picks
+    LongRoPE's factors. A later call replaces these settings.
+    """
+    if yarn is not None or max_len is not None:
+        _check_flags(correct, yarn=yarn, max_len=max_len)
+    vars(session).update(correct=correct, fuse=fuse, yarn=yarn, max_len=max_len)
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+        atexit.register(_say_last_words)
+        for name in sys.modules.keys() & {MODULE_BASE, *LOADER_MODULES}:
+            _wrap(sys.modules[name])
+
+
+def _check_flags(correct: bool, **flags: Any) -> None:
+    if not correct:
+        raise ValueError("yarn and max_len act through the correction, which is off")
+    with standard_library_first():
+        from ropegen.errors import InputError
+        from ropegen.models.flags import Flags
+
+        try:
+            Flags.checked(**flags)
+        except InputError as error:
+            raise ValueError(error.message) from None
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in (MODULE_BASE, *LOADER_MODULES):
+            return None
+        spec: Any = PathFinder.find_spec(name, path, target)
+        if spec:
+            loader = spec.loader
+            loader.exec_module = functools.partial(
+                _execute_and_wrap, loader.exec_module
+            )
+        return spec  # type: ignore[no-any-return]
+
+
+def _execute_and_wrap(execute: Callable[[ModuleType], None], module: Any) -> None:
+    execute(module)
+    _wrap(module)
+
+
+def _wrap(module: Any) -> None:
+    if module.__name__ == MODULE_BASE:
+        for name in MODULE_METHODS:
+            setattr(module.Module, name, _patching_method(getattr(module.Module, name)))
+        return
+    wrappers = correcting_wrappers(module)
+    for name in vars(module).keys() & LOADERS:
+        wrappers[name] = _patching_loader(wrappers.get(name, vars(module)[name]))
+    for name, wrapper in wrappers.items():
+        # The program may have imported the function by name before it called `enable`.
+        stock = vars(module)[name]
+        for holder in list(sys.modules.values()):
+            if type(holder) is ModuleType and vars(holder).get(name) is stock:
+                setattr(holder, name, wrapper)
+
+
+def _patching_loader(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def load_and_patch(*arguments: Any, **options: Any) -> Any:
+        # Only the outermost loader has the finished model, with adapters and shards.
+        if remarks.get(None) is not None:
+            return load(*arguments, **options)
+        with setting(remarks, []) as said:
+            try:
+                loaded = load(*arguments, **options)
+                summary = (
+                    _patch(model_in(loaded)) or f"{STOCK}: it holds no RoPE module"
+                )
+                if session.fuse:
+                    said.append(
+                        summary.replace(STOCK, "fused nothing") if said else summary
+                    )
+                elif not said:
+                    said.append(f"{STOCK}: nothing was corrected, and fusing is off")
+            finally:
+                say(said)
+        return loaded
+
+    return load_and_patch
+
+
+def _patching_method(method: Callable[..., Any]) -> Callable[..., Any]:
+    # A model with no RoPE may be half built, so each method gives it one more try.
+    tried: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    @functools.wraps(method)
+    def call_and_patch(model: Any, *arguments: Any, **options: Any) -> Any:
+        # A training loop comes this way at each step.
+        if (
+            id(model) in _finished
+            or id(model) in tried
+            or remarks.get(None) is not None
+        ):
+            return method(model, *arguments, **options)
+        with setting(remarks, []):
+            result = method(model, *arguments, **options)
+            tried[id(model)] = model
+            if summary := _patch(model):
+                say([summary])
+        return result
+
+    return call_and_patch
+
+
+def _patch(model: Any) -> str | None:
+    """What was done. None if fusing is off, or the model rotates nothing."""
+    if not session.fuse:
+        return None
+    try:
+        with standard_library_first():
+            from ropegen.patching.patch import patch
+
+            report = patch(model)
+        if not (report.swapped or report.skipped or report.fused or report.unfused):
+            return None
+        summary = summarise(report)
+        _unsettled.append((report, summary))
+    except Exception as error:  # noqa: BLE001 - the program goes on, whatever it was.
+        summary = f"{STOCK}: {str(error) or repr(error)}"
+    _finished.update({id(module): module for module in model.modules()})
+    return summary
+
+
+def _say_last_words() -> None:
+    for report, printed in _unsettled:
+        if (summary := summarise(report)) != printed:
+            say([f"in the end, {summary}"])
+    if not session.has_spoken:
+        wanted = "MLX model with RoPE" if session.fuse else "model of mlx-lm or mlx-vlm"
+        say([f"patched nothing: this process loaded no {wanted}"])
+
+
+def summarise(report: "PatchReport") -> str:
+    """What a patch did, on one line."""
+    from ropegen.cache import best_backend
+    from ropegen.patching.patch import first_reason
+
+    fused, blocks = len(report.fused), len(report.fused) + len(report.unfused)
+    reason = first_reason(report)
+    if not (fused or report.swapped):
+        return f"running the stock model: {reason or 'it holds no RoPE module'}"
+    done = f"fused {fused} of {blocks} attention blocks"
+    if not fused:
+        done = f"replaced {len(report.swapped)} RoPE modules, and {done}"
+    return f"{done} ({best_backend()})" + (f"; {reason}" if reason else "")

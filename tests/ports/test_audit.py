@@ -1,0 +1,197 @@
+"""`ropegen audit`, on tiny files."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from mlx_lm.utils import load_model
+from tiny_models import (
+    DEEPSEEK,
+    GEMMA,
+    LLAMA,
+    PHI3,
+    SIZES,
+    YARN,
+    is_close,
+    resaved,
+    save,
+)
+from transformers import AutoConfig
+
+from ropegen.ports import libraries
+
+MLA_YARN = YARN | {"factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+
+
+@pytest.fixture
+def audit(ropegen_cli):
+    """The exit status, the text on one line, and mlx-lm's part of the JSON."""
+
+    def run(model, options=""):
+        if isinstance(model, dict):
+            Path("file.json").write_text(json.dumps(model))
+            model = "file.json"
+        Path("out.json").write_text('{"ports": {"mlx_lm": null}}')
+        result = ropegen_cli(
+            f"audit {model} --library mlx_lm --json out.json {options}"
+        )
+        found = json.loads(Path("out.json").read_text())["ports"]["mlx_lm"]
+        return result.exit_code, " ".join(result.output.split()), found
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        LLAMA | {"rope_theta": 500},
+        LLAMA | {"rope_scaling": YARN},
+        LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        DEEPSEEK | {"rope_theta": 500.0, "rope_scaling": MLA_YARN},
+        SIZES
+        | {"model_type": "smollm3", "rope_theta": 500.0, "no_rope_layers": [1, 0]},
+    ],
+    ids=["plain", "yarn", "dynamic", "softmax share", "a layer without rope"],
+)
+def test_a_right_port_passes(audit, keys):
+    status, text, found = audit(keys)
+    assert (status, found["verdict"]) == (0, "agrees") and text.startswith(
+        "OK in mlx-lm"
+    )
+
+
+def test_a_wrong_base_is_shown_with_its_key_its_harm_and_its_cure(audit):
+    status, text, found = audit(save("model", resaved(LLAMA)))
+    assert status == 1
+    assert (
+        "layers 0 to 1, the base is 10000 and should be 500 (from rope_parameters."
+        in text
+    )
+    assert "ropegen run mlx_lm.generate --model model" in text
+    (fault,) = found["faults"]
+    gap = 500 ** (-1 / 8) - 10000 ** (-1 / 8)
+    assert fault["angles"]["largest_error_in_turns"] == pytest.approx(
+        256 * gap / 6.2832, 1e-3
+    )
+    assert fault["differences"][0]["key"] == "rope_parameters.rope_theta"
+    offered = shlex.split(re.search(r"ropegen audit (.*)", text)[1])
+    assert audit(offered[0], " ".join(offered[1:]))[0] == 0
+
+
+def test_the_share_in_the_softmax_scale_is_compared(audit):
+    status, text, _ = audit(resaved(DEEPSEEK, **MLA_YARN))
+    assert status == 1 and "softmax scale is 1 and should be 1.874" in text
+
+
+def test_a_port_that_needs_other_keys_fails(audit):
+    status, text, found = audit(
+        resaved(SIZES | {"model_type": "ernie4_5", "use_bias": False})
+    )
+    assert (status, found["verdict"]) == (1, "cannot load") and "'rope_theta'" in text
+
+
+def test_a_default_of_the_ports_own_is_a_difference_that_is_left(audit):
+    status, text, _ = audit(SIZES | {"model_type": "qwen2"}, "--fix fixed")
+    assert (
+        status == 1 and "does not state the base" in text and "adding no keys" in text
+    )
+
+
+def test_longropes_fixed_factors_are_a_note_until_a_length_is_given(audit):
+    status, text, _ = audit(PHI3)
+    assert status == 0 and "long factors at every length" in text
+    assert [audit(PHI3, f"--max-len {n}")[0] for n in (1024, 1025)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "keys, reason",
+    [
+        (
+            SIZES | {"model_type": "esm", "position_embedding_type": "rotary"},
+            "not know",
+        ),
+        (SIZES | {"model_type": "gpt2"}, "no RoPE"),
+        (SIZES | {"model_type": "nonesuch"}, "not know"),
+        (LLAMA | {"model_file": "model.py"}, "remote code"),
+        (LLAMA | {"num_hidden_layers": 4000}, "too many"),
+        (LLAMA | {"rope_theta": "high"}, "rope_theta"),
+        ({"model_type": "llama", "rope_theta": 500.0}, "hidden_size"),
+        (SIZES | {"model_type": "nanochat"}, "calls no RoPE module"),
+        (SIZES | {"model_type": "mimo"}, "states no base"),
+    ],
+)
+def test_what_was_not_compared_is_never_called_right(audit, ropegen_cli, keys, reason):
+    status, text, _ = audit(keys)
+    assert status == 2 and reason in text
+    own = ropegen_cli("audit --help").output
+    assert all(flag in own for flag in re.findall(r"--[a-z-]+", text))
+
+
+def test_a_library_that_is_not_installed_is_named(audit, monkeypatch):
+    find_spec = libraries.importlib.util.find_spec
+    monkeypatch.setattr(
+        "importlib.util.find_spec",
+        lambda n, *_: None if n == "mlx_lm" else find_spec(n),
+    )
+    status, text, _ = audit(LLAMA)
+    assert status == 2 and "mlx-lm is not installed" in text
+
+
+@pytest.mark.parametrize(
+    "keys, right, options",
+    [
+        (resaved(LLAMA), LLAMA | {"rope_theta": 500.0}, ""),
+        (
+            resaved(DEEPSEEK, **MLA_YARN),
+            DEEPSEEK | {"rope_theta": 500.0, "rope_scaling": MLA_YARN},
+            "",
+        ),
+        (
+            resaved(LLAMA),
+            LLAMA | {"rope_theta": 500.0, "rope_scaling": YARN},
+            "--yarn 4",
+        ),
+    ],
+)
+def test_a_fixed_folder_is_right_in_stock_and_the_same_in_transformers(
+    audit, keys, right, options
+):
+    source, reference = save("model", keys), save("right", right)
+    before = {file.name: file.read_bytes() for file in source.iterdir()}
+    assert audit(source, f"--fix fixed {options}")[0] == 0
+    assert {file.name: file.read_bytes() for file in source.iterdir()} == before
+    assert Path("fixed/model.safetensors").is_symlink()
+    stock, fixed, expected = (
+        load_model(Path(f))[0] for f in (source, "fixed", reference)
+    )
+    assert is_close(fixed, expected) and not is_close(stock, expected)
+    read, wanted = (
+        AutoConfig.from_pretrained(f).rope_parameters for f in ("fixed", reference)
+    )
+    assert wanted.items() <= read.items()
+
+
+def test_a_fix_says_what_keys_cannot_mend(audit):
+    status, text, _ = audit(GEMMA | {"rope_scaling": YARN}, "--fix fixed")
+    assert status == 1 and "No key in config.json can mend the scaling" in text
+
+
+@pytest.mark.parametrize(
+    "options, complaint",
+    [
+        ("--fix model", "own folder"),
+        ("--fix model/inner", "own folder"),
+        ("--fix taken", "exists already"),
+        ("--json model/config.json", "own file"),
+    ],
+)
+def test_nothing_is_overwritten(audit, options, complaint):
+    save("model", resaved(LLAMA))
+    Path("taken").mkdir()
+    Path("taken/model.safetensors").write_text("mine")
+    before = {file: file.read_bytes() for file in Path().glob("*/*")}
+    status, text, _ = audit("model", options)
+    assert status == 2 and complaint in text
+    assert {file: file.read_bytes() for file in Path().glob("*/*")} == before
