@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 import mlx.core as mx
 
-STAMP = "19da102dcde6"
+STAMP = "d4732546af04"
 
 Arrays: TypeAlias = Sequence[mx.array]
 
 
 class Offsets(NamedTuple):
-    """Each row's first position: integers of shape (), (1,) or (batch,)."""
+    """Each row's first position: (), (1 or batch,), or copies of that along axis 0."""
 
     starts: mx.array
 

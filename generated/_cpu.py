@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ._backend import Backend
+from ._backend import Backend, opaque
 from ._call import Arrays, Call, Variant
 from ._cpu_layouts import Half, Interleaved, Layout
 from ._cpu_loops import is_slow_cast, is_traced
@@ -16,7 +16,7 @@ from ._cpu_norm import rms_norm
 from ._cpu_rows import RowFinder
 from ._plain import rotate_plainly
 
-STAMP = "30d591b39497"
+STAMP = "feaf8245f6d3"
 
 # In elements. Past this, a replay would fuse a norm's loops, which are quicker apart.
 _MAX_TRACED_NORM = 2**17
@@ -112,7 +112,7 @@ class Cpu(_Loops):
     def rotate(self, call: Call) -> Arrays:
         if not self.variant.is_wide(call.place):
             # Here, so that the gradient finds them ready.
-            call = call._replace(rows=self._rows_for(call))
+            call = call._replace(rows=self._rows_for(opaque(call)))
         if is_traced(call.xs[0]):
             return self._unfused.rotate(call)
         return super().rotate(call)

@@ -7,23 +7,23 @@
 import base64
 import importlib
 
-STAMP = "b7cfb8047c5f"
+STAMP = "51a4783301b2"
 
 # The shared files that were verified with these numbers, and the stamp of each.
 SHARED = {
     "_arguments": "7fcd82efef77",
-    "_backend": "1e02ec0b071a",
-    "_call": "19da102dcde6",
-    "_cpu": "30d591b39497",
+    "_backend": "83acd96e78e9",
+    "_call": "d4732546af04",
+    "_cpu": "feaf8245f6d3",
     "_cpu_layouts": "d3cc1bdd8404",
     "_cpu_loops": "24c4a81d4e63",
     "_cpu_norm": "cf2fffaf5440",
     "_cpu_rows": "5f06afaa0e77",
-    "_kernel": "ed1adcbb4692",
+    "_kernel": "ac7805d9f9a3",
     "_modules": "71ecf9c0b84b",
-    "_plain": "eab2a656aed5",
+    "_plain": "3127c0dd234c",
     "_replay": "2d44bb17f44d",
-    "_rotation": "3520f3bb8cd1",
+    "_rotation": "44ca2696daa5",
 }
 try:
     for _file, _stamp in SHARED.items():

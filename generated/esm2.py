@@ -90,7 +90,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "270a0bb036db":
+if _data.STAMP != "ca8cbc713c54":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )
@@ -113,10 +113,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "esm2.metal", stamp="cc7cae20e411", lanes=2
+            _VARIANT, "metal", "esm2.metal", stamp="365d9812e811", lanes=2
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "esm2.cu", stamp="7cea755834d1", lanes=2
+            _VARIANT, "cuda", "esm2.cu", stamp="d9d0cb514a9b", lanes=2
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

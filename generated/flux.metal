@@ -2,7 +2,7 @@
 // flux (7252313a): head_dim=128 max_len=512 base=10000.0 layout=interleaved
 //   rotary_dim=128 axes_dims=[16,56,56]
 // Rebuild: ropegen build flux
-// Stamp: a668fbb77d04
+// Stamp: 38a536e49555
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -145,7 +145,7 @@ METAL_FUNC Unit<T> narrow(Columns floats) {
   return values;
 }
 
-// The variant's table.
+// cos and sin of a position, from the variant's table.
 
 METAL_FUNC Turns table_row(const device Settings* settings, uint32_t row, uint32_t unit) {
   const device Packet<float>* table = (const device Packet<float>*)(settings + 1);
@@ -196,7 +196,6 @@ METAL_FUNC Turns add_fraction(
 }
 
 // The table has a row for each value of each digit of a position's size.
-template <bool has_fraction>
 METAL_FUNC Turns look_up(const device Settings* settings, float position, uint32_t unit) {
   // An invalid position becomes the one whose top digit is the row of NaN.
   const float size = metal::abs(position) < 16777216.0f ? metal::abs(position) : 16777216.0f;
@@ -209,8 +208,9 @@ METAL_FUNC Turns look_up(const device Settings* settings, float position, uint32
   if (whole >= 262144) {
     turns = add_angles(turns, table_row(settings, 192 + whole / 262144, unit));
   }
-  if (has_fraction) {
-    turns = add_fraction(turns, settings, size - static_cast<float>(whole), unit);
+  const float rest = size - static_cast<float>(whole);
+  if (rest != 0.0f) {
+    turns = add_fraction(turns, settings, rest, unit);
   }
 #pragma clang loop unroll(full)
   for (int i = 0; i < width; i++) {
@@ -230,49 +230,45 @@ METAL_FUNC Factors spread(Turns turns) {
   return factors;
 }
 
-// The three sources of cos and sin. Each has a `factors_at`, for one unit of a token.
+// Finds the numbers that belong to a token: its head, its positions or its table row.
 
 struct Token {
   uint32_t batch;
   uint32_t index;
 };
 
-// Each row's first position.
 template <typename T>
-struct Offsets {
-  const device T* starts;
+struct Rows {
+  const device T* data;
+  int64_t batch_stride;
+  int64_t token_stride;
+  int64_t entry_stride;
 };
 
 template <typename T>
-METAL_FUNC Offsets<T> offsets(const device T* starts) {
-  return Offsets<T>{starts};
+METAL_FUNC const device T* row_at(Rows<T> rows, uint32_t batch, uint32_t token) {
+  return rows.data + batch * rows.batch_stride + token * rows.token_stride;
 }
+
+// The three sources of cos and sin. Each has a `factors_at`, for one unit of a token.
+// The first is an offset for each row of the batch.
 
 template <typename T>
 METAL_FUNC Factors factors_at(
-    Offsets<T> source, const device Settings* settings, Token token, uint32_t unit) {
-  const T start = source.starts[token.batch * settings->batch_step];
+    const device T* offsets, const device Settings* settings, Token token, uint32_t unit) {
+  const T start = offsets[token.batch * settings->batch_step];
   // A float holds every valid position, and no invalid one can wrap round in it.
   float position = static_cast<float>(start);
   if (metal::abs(position) < 1e9f) {
     position = static_cast<float>(static_cast<int>(start) + static_cast<int>(token.index));
   }
-  return spread(look_up<false>(settings, position, unit));
+  return spread(look_up(settings, position, unit));
 }
 
 // Each token's position, as (axes, batch, seq).
-template <bool are_floats, typename T>
-struct Positions {
-  const device T* values;
-  int64_t axis_stride;
-  int64_t batch_stride;
-  int64_t token_stride;
-};
-
-template <bool are_floats, typename T>
-METAL_FUNC Positions<are_floats, T> positions(
-    const device T* values, const constant int64_t* strides) {
-  return Positions<are_floats, T>{values, strides[0], strides[1], strides[2]};
+template <typename T>
+METAL_FUNC Rows<T> positions(const device T* values, const constant int64_t* strides) {
+  return Rows<T>{values, strides[1], strides[2], strides[0]};
 }
 
 // The position axis that turns a pair.
@@ -286,19 +282,18 @@ METAL_FUNC int axis_of(uint32_t pair) {
   return 2;
 }
 
-template <bool are_floats, typename T>
+template <typename T>
 METAL_FUNC Factors factors_at(
-    Positions<are_floats, T> source, const device Settings* settings, Token token, uint32_t unit) {
-  const device T* at =
-      source.values + token.batch * source.batch_stride + token.index * source.token_stride;
+    Rows<T> source, const device Settings* settings, Token token, uint32_t unit) {
+  const device T* at = row_at(source, token.batch, token.index);
   Turns turns;
 #pragma clang loop unroll(full)
   for (int i = 0; i < width; i++) {
     turns.cosine[i] = turns.sine[i] = 0.0f;
   }
   for (int axis = 0; axis < 3; axis++) {
-    const float position = static_cast<float>(at[axis * source.axis_stride]);
-    const Turns own = look_up<are_floats>(settings, position, unit);
+    const float position = static_cast<float>(at[axis * source.entry_stride]);
+    const Turns own = look_up(settings, position, unit);
 #pragma clang loop unroll(full)
     for (int i = 0; i < width; i++) {
       // A sum, not a selection, so that NaN on any axis spoils the whole token.
@@ -310,19 +305,11 @@ METAL_FUNC Factors factors_at(
   return spread(turns);
 }
 
-// The caller's cos or sin, as (batch, seq, pairs or columns).
-template <typename T>
-struct Table {
-  const device T* entries;
-  int64_t batch_stride;
-  int64_t token_stride;
-  int64_t entry_stride;
-};
-
+// The caller's cos and sin, each (batch, seq, pairs or columns).
 template <typename Cos, typename Sin>
 struct Tables {
-  Table<Cos> cosine;
-  Table<Sin> sine;
+  Rows<Cos> cosine;
+  Rows<Sin> sine;
 };
 
 template <typename Cos, typename Sin>
@@ -330,15 +317,14 @@ METAL_FUNC Tables<Cos, Sin> tables(
     const device Cos* cosine, const constant int64_t* cosine_strides,
     const device Sin* sine, const constant int64_t* sine_strides) {
   return Tables<Cos, Sin>{
-      Table<Cos>{cosine, cosine_strides[0], cosine_strides[1], cosine_strides[2]},
-      Table<Sin>{sine, sine_strides[0], sine_strides[1], sine_strides[2]}};
+      Rows<Cos>{cosine, cosine_strides[0], cosine_strides[1], cosine_strides[2]},
+      Rows<Sin>{sine, sine_strides[0], sine_strides[1], sine_strides[2]}};
 }
 
 template <typename T>
 METAL_FUNC Columns entries_at(
-    Table<T> table, const device Settings* settings, Token token, uint32_t unit) {
-  const device T* row = table.entries + token.index * table.token_stride +
-      token.batch * settings->batch_step * table.batch_stride;
+    Rows<T> table, const device Settings* settings, Token token, uint32_t unit) {
+  const device T* row = row_at(table, token.batch * settings->batch_step, token.index);
   if (settings->is_wide != 0) {
     return widen(load_unit(row, table.entry_stride, unit));
   }
@@ -354,10 +340,9 @@ METAL_FUNC Columns entries_at(
 template <typename Cos, typename Sin>
 METAL_FUNC Factors factors_at(
     Tables<Cos, Sin> source, const device Settings* settings, Token token, uint32_t unit) {
-  Factors factors;
-  factors.cosine = entries_at(source.cosine, settings, token, unit);
-  factors.sine = entries_at(source.sine, settings, token, unit);
-  return factors;
+  return Factors{
+      entries_at(source.cosine, settings, token, unit),
+      entries_at(source.sine, settings, token, unit)};
 }
 
 // The arithmetic.
@@ -418,11 +403,8 @@ METAL_FUNC Columns normalise(Columns x, float factor, Columns weights, float wei
 // q or k, as (batch, heads, seq, head_dim), with its output and any norm weight.
 template <typename T, typename Weight>
 struct Operand {
-  const device T* in;
-  int64_t batch_stride;
+  Rows<T> in;
   int64_t head_stride;
-  int64_t token_stride;
-  int64_t column_stride;
   device T* out;
   const device Weight* weight;
 };
@@ -431,7 +413,7 @@ template <typename T, typename Weight = float>
 METAL_FUNC Operand<T, Weight> operand(
     const device T* in, const constant int64_t* strides, device T* out,
     const device Weight* weight = nullptr) {
-  return Operand<T, Weight>{in, strides[0], strides[1], strides[2], strides[3], out, weight};
+  return Operand<T, Weight>{Rows<T>{in, strides[0], strides[2], strides[3]}, strides[1], out, weight};
 }
 
 // The grid is (token and lane, run of q's heads or else of k's, batch).
@@ -459,14 +441,13 @@ METAL_FUNC void rotate(
   const bool is_tokens_first = settings->is_tokens_first != 0;
   const float eps = settings->eps, weight_offset = settings->weight_offset;
   for (uint32_t head = first_head; head < first_head + run && head < heads; head++) {
-    const device T* in =
-        x.in + token.batch * x.batch_stride + head * x.head_stride + token.index * x.token_stride;
+    const device T* in = row_at(x.in, token.batch, token.index) + head * x.head_stride;
     const uint32_t row = is_tokens_first ? token.index * heads + head : head * seq + token.index;
     device T* out = x.out + (int64_t(token.batch) * (heads * seq) + row) * head_dim;
 
     Unit<T> loaded;
     float squares = 0.0f;
-    loaded = load_unit(in, x.column_stride, unit);
+    loaded = load_unit(in, x.in.entry_stride, unit);
     squares += sum_of_squares(widen(loaded));
     const float factor = has_norm ? inverse_rms(squares, eps) : 1.0f;
     Columns values = widen(loaded);

@@ -85,7 +85,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables((cos * shares).sum(0), (sin * shares).sum(0))
 
 
-if _data.STAMP != "b7cfb8047c5f":
+if _data.STAMP != "51a4783301b2":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )
@@ -108,10 +108,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "flux.metal", stamp="a668fbb77d04", lanes=16
+            _VARIANT, "metal", "flux.metal", stamp="38a536e49555", lanes=16
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "flux.cu", stamp="5b23b12b85c7", lanes=16
+            _VARIANT, "cuda", "flux.cu", stamp="c54aa5d8ae7b", lanes=16
         ),
         "cpu": _cpu.Cpu(
             _VARIANT, _TABLE, digit_bits=[6, 6, 6, 6], pair_axes=_data.PAIR_AXES

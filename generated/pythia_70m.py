@@ -82,7 +82,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "b2a89e716dc7":
+if _data.STAMP != "417cfdac84d0":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )
@@ -105,10 +105,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "pythia_70m.metal", stamp="92146cc3dc4e", lanes=8
+            _VARIANT, "metal", "pythia_70m.metal", stamp="999b724a36c2", lanes=8
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "pythia_70m.cu", stamp="b6cf4e4e6882", lanes=8
+            _VARIANT, "cuda", "pythia_70m.cu", stamp="9e5b3092c04e", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

@@ -2,7 +2,7 @@
 // qwen3 (feca88b3): head_dim=128 max_len=40960 base=1000000.0 layout=half
 //   rotary_dim=128
 // Rebuild: ropegen build qwen3
-// Stamp: cf8f7092ab01
+// Stamp: 9fa8c607a6c3
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -147,7 +147,7 @@ __device__ __forceinline__ Unit<T> narrow(Columns floats) {
   return values;
 }
 
-// The variant's table.
+// cos and sin of a position, from the variant's table.
 
 __device__ __forceinline__ Turns table_row(const Settings* settings, uint32_t row, uint32_t unit) {
   const Packet<float>* table = (const Packet<float>*)(settings + 1);
@@ -198,7 +198,6 @@ __device__ __forceinline__ Turns add_fraction(
 }
 
 // The table has a row for each value of each digit of a position's size.
-template <bool has_fraction>
 __device__ __forceinline__ Turns look_up(const Settings* settings, float position, uint32_t unit) {
   // An invalid position becomes the one whose top digit is the row of NaN.
   const float size = fabsf(position) < 16777216.0f ? fabsf(position) : 16777216.0f;
@@ -208,8 +207,9 @@ __device__ __forceinline__ Turns look_up(const Settings* settings, float positio
   if (whole >= 65536) {
     turns = add_angles(turns, table_row(settings, 512 + whole / 65536, unit));
   }
-  if (has_fraction) {
-    turns = add_fraction(turns, settings, size - static_cast<float>(whole), unit);
+  const float rest = size - static_cast<float>(whole);
+  if (rest != 0.0f) {
+    turns = add_fraction(turns, settings, rest, unit);
   }
 #pragma unroll
   for (int i = 0; i < width; i++) {
@@ -229,72 +229,59 @@ __device__ __forceinline__ Factors spread(Turns turns) {
   return factors;
 }
 
-// The three sources of cos and sin. Each has a `factors_at`, for one unit of a token.
+// Finds the numbers that belong to a token: its head, its positions or its table row.
 
 struct Token {
   uint32_t batch;
   uint32_t index;
 };
 
-// Each row's first position.
 template <typename T>
-struct Offsets {
-  const T* starts;
-};
-
-template <typename T>
-__device__ __forceinline__ Offsets<T> offsets(const T* starts) {
-  return Offsets<T>{starts};
-}
-
-template <typename T>
-__device__ __forceinline__ Factors factors_at(
-    Offsets<T> source, const Settings* settings, Token token, uint32_t unit) {
-  const T start = source.starts[token.batch * settings->batch_step];
-  // A float holds every valid position, and no invalid one can wrap round in it.
-  float position = static_cast<float>(start);
-  if (fabsf(position) < 1e9f) {
-    position = static_cast<float>(static_cast<int>(start) + static_cast<int>(token.index));
-  }
-  return spread(look_up<false>(settings, position, unit));
-}
-
-// Each token's position, as (axes, batch, seq).
-template <bool are_floats, typename T>
-struct Positions {
-  const T* values;
-  int64_t axis_stride;
-  int64_t batch_stride;
-  int64_t token_stride;
-};
-
-template <bool are_floats, typename T>
-__device__ __forceinline__ Positions<are_floats, T> positions(
-    const T* values, const int64_t* strides) {
-  return Positions<are_floats, T>{values, strides[0], strides[1], strides[2]};
-}
-
-template <bool are_floats, typename T>
-__device__ __forceinline__ Factors factors_at(
-    Positions<are_floats, T> source, const Settings* settings, Token token, uint32_t unit) {
-  const T* at =
-      source.values + token.batch * source.batch_stride + token.index * source.token_stride;
-  return spread(look_up<are_floats>(settings, static_cast<float>(at[0]), unit));
-}
-
-// The caller's cos or sin, as (batch, seq, pairs or columns).
-template <typename T>
-struct Table {
-  const T* entries;
+struct Rows {
+  const T* data;
   int64_t batch_stride;
   int64_t token_stride;
   int64_t entry_stride;
 };
 
+template <typename T>
+__device__ __forceinline__ const T* row_at(Rows<T> rows, uint32_t batch, uint32_t token) {
+  return rows.data + batch * rows.batch_stride + token * rows.token_stride;
+}
+
+// The three sources of cos and sin. Each has a `factors_at`, for one unit of a token.
+// The first is an offset for each row of the batch.
+
+template <typename T>
+__device__ __forceinline__ Factors factors_at(
+    const T* offsets, const Settings* settings, Token token, uint32_t unit) {
+  const T start = offsets[token.batch * settings->batch_step];
+  // A float holds every valid position, and no invalid one can wrap round in it.
+  float position = static_cast<float>(start);
+  if (fabsf(position) < 1e9f) {
+    position = static_cast<float>(static_cast<int>(start) + static_cast<int>(token.index));
+  }
+  return spread(look_up(settings, position, unit));
+}
+
+// Each token's position, as (axes, batch, seq).
+template <typename T>
+__device__ __forceinline__ Rows<T> positions(const T* values, const int64_t* strides) {
+  return Rows<T>{values, strides[1], strides[2], strides[0]};
+}
+
+template <typename T>
+__device__ __forceinline__ Factors factors_at(
+    Rows<T> source, const Settings* settings, Token token, uint32_t unit) {
+  const T* at = row_at(source, token.batch, token.index);
+  return spread(look_up(settings, static_cast<float>(at[0]), unit));
+}
+
+// The caller's cos and sin, each (batch, seq, pairs or columns).
 template <typename Cos, typename Sin>
 struct Tables {
-  Table<Cos> cosine;
-  Table<Sin> sine;
+  Rows<Cos> cosine;
+  Rows<Sin> sine;
 };
 
 template <typename Cos, typename Sin>
@@ -302,15 +289,14 @@ __device__ __forceinline__ Tables<Cos, Sin> tables(
     const Cos* cosine, const int64_t* cosine_strides,
     const Sin* sine, const int64_t* sine_strides) {
   return Tables<Cos, Sin>{
-      Table<Cos>{cosine, cosine_strides[0], cosine_strides[1], cosine_strides[2]},
-      Table<Sin>{sine, sine_strides[0], sine_strides[1], sine_strides[2]}};
+      Rows<Cos>{cosine, cosine_strides[0], cosine_strides[1], cosine_strides[2]},
+      Rows<Sin>{sine, sine_strides[0], sine_strides[1], sine_strides[2]}};
 }
 
 template <typename T>
 __device__ __forceinline__ Columns entries_at(
-    Table<T> table, const Settings* settings, Token token, uint32_t unit) {
-  const T* row = table.entries + token.index * table.token_stride +
-      token.batch * settings->batch_step * table.batch_stride;
+    Rows<T> table, const Settings* settings, Token token, uint32_t unit) {
+  const T* row = row_at(table, token.batch * settings->batch_step, token.index);
   if (settings->is_wide != 0) {
     return widen(load_unit(row, table.entry_stride, unit));
   }
@@ -326,10 +312,9 @@ __device__ __forceinline__ Columns entries_at(
 template <typename Cos, typename Sin>
 __device__ __forceinline__ Factors factors_at(
     Tables<Cos, Sin> source, const Settings* settings, Token token, uint32_t unit) {
-  Factors factors;
-  factors.cosine = entries_at(source.cosine, settings, token, unit);
-  factors.sine = entries_at(source.sine, settings, token, unit);
-  return factors;
+  return Factors{
+      entries_at(source.cosine, settings, token, unit),
+      entries_at(source.sine, settings, token, unit)};
 }
 
 // The arithmetic.
@@ -390,11 +375,8 @@ __device__ __forceinline__ Columns normalise(Columns x, float factor, Columns we
 // q or k, as (batch, heads, seq, head_dim), with its output and any norm weight.
 template <typename T, typename Weight>
 struct Operand {
-  const T* in;
-  int64_t batch_stride;
+  Rows<T> in;
   int64_t head_stride;
-  int64_t token_stride;
-  int64_t column_stride;
   T* out;
   const Weight* weight;
 };
@@ -403,7 +385,7 @@ template <typename T, typename Weight = float>
 __device__ __forceinline__ Operand<T, Weight> operand(
     const T* in, const int64_t* strides, T* out,
     const Weight* weight = nullptr) {
-  return Operand<T, Weight>{in, strides[0], strides[1], strides[2], strides[3], out, weight};
+  return Operand<T, Weight>{Rows<T>{in, strides[0], strides[2], strides[3]}, strides[1], out, weight};
 }
 
 // The grid is (token and lane, run of q's heads or else of k's, batch).
@@ -435,14 +417,13 @@ __device__ __forceinline__ void rotate(
   const bool is_tokens_first = settings->is_tokens_first != 0;
   const float eps = settings->eps, weight_offset = settings->weight_offset;
   for (uint32_t head = first_head; head < first_head + run && head < heads; head++) {
-    const T* in =
-        x.in + token.batch * x.batch_stride + head * x.head_stride + token.index * x.token_stride;
+    const T* in = row_at(x.in, token.batch, token.index) + head * x.head_stride;
     const uint32_t row = is_tokens_first ? token.index * heads + head : head * seq + token.index;
     T* out = x.out + (int64_t(token.batch) * (heads * seq) + row) * head_dim;
 
     Unit<T> loaded;
     float squares = 0.0f;
-    loaded = load_unit(in, x.column_stride, unit);
+    loaded = load_unit(in, x.in.entry_stride, unit);
     squares += sum_of_squares(widen(loaded));
     const float factor = has_norm ? inverse_rms(squares, eps) : 1.0f;
     Columns values = widen(loaded);

@@ -80,7 +80,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "95f5934f4c1d":
+if _data.STAMP != "bb86f5551c0c":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )
@@ -103,10 +103,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "qwen3.metal", stamp="32cf2c2adfa0", lanes=16
+            _VARIANT, "metal", "qwen3.metal", stamp="696adbd78d14", lanes=16
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "qwen3.cu", stamp="cf8f7092ab01", lanes=16
+            _VARIANT, "cuda", "qwen3.cu", stamp="9fa8c607a6c3", lanes=16
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[8, 8, 8]),
     },

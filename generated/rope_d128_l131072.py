@@ -82,7 +82,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "a0aa782c5c74":
+if _data.STAMP != "a33187ff5f53":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )
@@ -105,10 +105,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "rope_d128_l131072.metal", stamp="c67693e264d6", lanes=16
+            _VARIANT, "metal", "rope_d128_l131072.metal", stamp="9e6430e5ba20", lanes=16
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "rope_d128_l131072.cu", stamp="8783e3840c99", lanes=16
+            _VARIANT, "cuda", "rope_d128_l131072.cu", stamp="d01e16097351", lanes=16
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[9, 8, 7]),
     },

@@ -81,7 +81,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "7da031c404ae":
+if _data.STAMP != "1958482494a2":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )
@@ -104,10 +104,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "rope_d64_l2048.metal", stamp="85ab8b5fd689", lanes=8
+            _VARIANT, "metal", "rope_d64_l2048.metal", stamp="aef4136f44ce", lanes=8
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "rope_d64_l2048.cu", stamp="993b381312dc", lanes=8
+            _VARIANT, "cuda", "rope_d64_l2048.cu", stamp="9ac575aa4fa2", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

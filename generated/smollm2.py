@@ -79,7 +79,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "51d17089a9a7":
+if _data.STAMP != "7a58b76071d8":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )
@@ -102,10 +102,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "smollm2.metal", stamp="3a34c17c822c", lanes=8
+            _VARIANT, "metal", "smollm2.metal", stamp="c3fa261d28dc", lanes=8
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "smollm2.cu", stamp="e73c7dffbbeb", lanes=8
+            _VARIANT, "cuda", "smollm2.cu", stamp="12ca8e6ffe25", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[8, 8, 8]),
     },

@@ -1,6 +1,7 @@
 """The calls that every variant must get right."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -35,13 +36,8 @@ def huge_case(spec: Spec) -> tuple[Case, int]:
     """A case with one head, and how often to repeat it so that `cpu` works in parts."""
     maker, seq = _Cases(spec), 41
     qk = maker.heads(1, 1, seq, dtype=mx.bfloat16), maker.heads(1, 1, seq)
-    case = Case(
-        "in parts",
-        "norm_rope_qk",
-        qk,
-        positions=maker.places(seq),
-        weights=maker.weights(),
-    )
+    at, weights = maker.places(seq), maker.weights()
+    case = Case("in parts", "norm_rope_qk", qk, positions=at, weights=weights)
     return case, -(-(2**22) // qk[0].size)
 
 
@@ -77,42 +73,21 @@ class _Cases:
     def decoding(self) -> Iterator[Case]:
         """One token, and calls that repeat."""
         last, qk = self._last, self.qk(3, 1)
-        offsets = mx.array([last, -1, self._spec.max_len - 1])
-        yield Case("one token at each row's offset", "rope", qk[:1], offsets)
-        yield Case("one token of q and k", "rope_qk", qk, offsets[::-1])
-        yield Case("one token, at a shared offset", "rope_qk", qk, offsets[2:])
-        yield Case(
-            "one token at each row's position",
-            "rope_qk",
-            qk,
-            positions=offsets[:, None],
-        )
-        yield Case(
-            "one token at a fraction", "rope_qk", qk, positions=offsets[:, None] / 7
-        )
+        at = mx.array([last, -1, self._spec.max_len - 1])
+        yield Case("one token at each row's offset", "rope", qk[:1], at)
+        yield Case("one token of q and k", "rope_qk", qk, at[::-1])
+        yield Case("one token, at a shared offset", "rope_qk", qk, at[2:])
         for step in (0, 1, 127, 128, 129, 2, -1):
-            at = min(step, last) if last else 0
-            yield Case(f"decoding at offset {at}", "rope_qk", qk, at)
+            offset = min(step, last) if last else 0
+            yield Case(f"decoding at offset {offset}", "rope_qk", qk, offset)
         yield Case("one token of q alone", "rope", qk[:1], last)
         yield Case("one token, turned back", "inverse", qk[:1], last)
-        yield Case(
-            "one token, after a longer k",
-            "rope_qk",
-            (qk[0], self.heads(3, 3, self._seq)),
-        )
-        yield Case(
-            "one token in batches that differ", "rope_qk", (qk[0], qk[1][:1]), last
-        )
-        yield Case("one token of rank 2", "rope", (self.heads(1),), offsets[:1])
+        yield Case("a longer k", "rope_qk", (qk[0], self.heads(3, 3, self._seq)))
+        yield Case("batches that differ", "rope_qk", (qk[0], qk[1][:1]), last)
+        yield Case("one token of rank 2", "rope", (self.heads(1),), at[:1])
         ranks = (self.heads(3, 1), self.heads(3, 2, 3, 1).swapaxes(1, 2))
-        yield Case("one token of ranks 3 and 5", "rope_qk", ranks, offsets)
-        yield Case(
-            "one token before its heads",
-            "rope",
-            (self.heads(3, 1, 2),),
-            offsets,
-            seq_axis=1,
-        )
+        yield Case("one token of ranks 3 and 5", "rope_qk", ranks, at)
+        yield Case("one token first", "rope", (self.heads(3, 1, 2),), at, seq_axis=1)
 
     def offsets(self) -> Iterator[Case]:
         last, top, seq = self._last, self._top, self._seq
@@ -129,9 +104,7 @@ class _Cases:
         yield Case("an empty q", "rope_qk", (q[:, :0], k), top)
         yield Case("a 0-d offset", "RotaryEmbedding", qk, mx.array(last // 2))
         yield Case("an offset for each row", "rope_qk", qk, self.places(2))
-        yield Case(
-            "offsets that pass the limit", "rope", (q,), mx.array([last, -last - 2])
-        )
+        yield Case("offsets past the limit", "rope", (q,), mx.array([last, -last - 2]))
         wrapping = mx.array([2**32 + 1, -(2**32)], mx.int64)
         yield Case("offsets that would wrap", "rope", (q,), wrapping)
         yield Case("inverse", "inverse", (q,), top)
@@ -139,62 +112,39 @@ class _Cases:
         yield Case("gradient", "gradient", qk, mx.array([1, last // 2]))
         yield Case("shifted back", "shift", (q,), -last)
         yield Case("shifted on, at rank 2", "shift", (q[0, 0],), last)
+        first = self.heads(2, seq, 2)
+        yield Case("shifted row by row", "shift", (first,), self.places(2), seq_axis=1)
         # At rank 4, the default seq_axis is also axis 2.
-        flat = q[:, 0], k[:, 0]
+        flat, weights = (q[:, 0], k[:, 0]), self.weights()
         yield Case("rank 3", "RoPE", flat[:1], top)
         yield Case("rank 3, turned back", "RoPE inverse", flat[:1], top)
         yield Case("rank 3, q and k", "RotaryEmbedding", flat, top)
-        yield Case(
-            "rank 3, with the norm", "norm_rope_qk", flat, top, weights=self.weights()
-        )
-        yield Case(
-            "shifted row by row",
-            "shift",
-            (self.heads(2, seq, 2),),
-            self.places(2),
-            seq_axis=1,
-        )
-        dims = self._spec.rotary_dim
-        for width in (dims, self._spec.head_dim + 4):
+        yield Case("rank 3, with the norm", "norm_rope_qk", flat, top, weights=weights)
+        for width in (self._spec.rotary_dim, self._spec.head_dim + 4):
             x = self.draw(2, 2, seq, width)
             yield Case(f"any_width, at {width}", "RoPE any_width", (x,), top)
 
     def positions(self) -> Iterator[Case]:
-        axes, last = self._spec.axes, self._last
-        q, _ = qk = self.qk(2, 3)
-        yield Case("positions for all rows", "RoPE", (q,), positions=self.places(3))
-        yield Case(
-            "positions with a batch of 1",
-            "RotaryEmbedding",
-            qk,
-            positions=self.places(1, 3),
-        )
-        yield Case("positions for each row", "rope_qk", qk, positions=self.places(2, 3))
+        axes, last, qk = self._spec.axes, self._last, self.qk(2, 3)
+        yield Case("positions for all rows", "RoPE", qk[:1], positions=self.places(3))
         wrapping = mx.array([[2**32, -(2**32) + 1, 0], [2**31, last, -last]], mx.int64)
-        yield Case("64-bit positions", "rope", (q,), positions=wrapping)
         odd = mx.array([[np.nan, np.inf, -np.inf], [-0.25, last + 1, 0.999]])
-        yield Case("positions that are not finite", "rope", (q,), positions=odd)
-        fractions = self.places(2, 3, dtype=np.float32)
-        yield Case("fractions", "rope_qk", qk, positions=fractions)
-        yield Case("the variant's own tables", "cos_sin", (q,), positions=fractions)
-        if axes == 1:
-            return
-        by_axis = self.places(axes, 2, 3)
-        yield Case("a position for each axis", "rope_qk", qk, positions=by_axis)
-        yield Case(
-            "each axis, with a batch of 1", "rope_qk", qk, positions=by_axis[:, :1]
-        )
-        yield Case(
-            "each axis of one token",
-            "rope_qk",
-            self.qk(2, 1),
-            positions=by_axis[..., :1],
-        )
-        yield Case("tables for each axis", "cos_sin", (q,), positions=by_axis)
-        fractions = self.places(axes, 2, 3, dtype=np.float32)
-        yield Case("fractions for each axis", "rope_qk", qk, positions=fractions)
-        one_bad = mx.where(mx.arange(3 * axes).reshape(axes, 1, 3) % 4, 0, last + 1)
-        yield Case("one axis past the limit", "rope_qk", qk, positions=one_bad)
+        kinds = {
+            "positions with a batch of 1": self.places(1, 3),
+            "positions for each row": self.places(2, 3),
+            "64-bit positions": wrapping,
+            "positions that are not finite": odd,
+            "fractions": self.places(2, 3, dtype=np.float32),
+        }
+        if axes > 1:
+            is_valid = mx.arange(3 * axes).reshape(axes, 1, 3) % 4
+            kinds["a position for each axis"] = self.places(axes, 2, 3)
+            kinds["fractions for each axis"] = self.places(axes, 2, 3, dtype=np.float32)
+            kinds["each axis, with a batch of 1"] = self.places(axes, 1, 3)
+            kinds["one axis past the limit"] = mx.where(is_valid, 0, last + 1)
+        for name, at in kinds.items():
+            yield Case(name, "RotaryEmbedding", qk, positions=at)
+            yield Case(f"the tables of {name}", "cos_sin", qk[:1], positions=at)
 
     def table_rows(self) -> Iterator[Case]:
         plan = plan_table(self._spec)
@@ -203,47 +153,31 @@ class _Cases:
             ("row for a fraction", plan.fraction_digits, np.float32),
         ]:
             rows = [digit.step * np.arange(digit.rows) for digit in digits]
-            edges = [
-                digit.step * sign + np.arange(-1, 2)
-                for digit in digits
-                for sign in (1, -1)
-            ]
+            rows += [d.step * s + np.arange(-1, 2) for d in digits for s in (1, -1)]
             if digits:
-                at = mx.array(np.concatenate(rows + edges).astype(dtype))
-                yield Case(
-                    f"every table {label}", "rope", (self.heads(len(at)),), positions=at
-                )
+                at = mx.array(np.concatenate(rows).astype(dtype))
+                x = self.heads(len(at))
+                yield Case(f"every table {label}", "rope", (x,), positions=at)
 
     def given_tables(self) -> Iterator[Case]:
-        pairs, qk = self._spec.pairs, self.qk(2, 3)
-        cos, sin = self.draw(2, 3, 2 * pairs)[..., ::2], self.draw(pairs, 3, 2).T
-        yield Case("the caller's tables", "rope_qk", qk, cos_sin=(cos, sin))
-        yield Case("tables for all rows", "rope_qk", qk, cos_sin=(sin[1], cos[1]))
-        yield Case("tables, turned back", "inverse", qk[:1], cos_sin=(sin[:1], cos[:1]))
-        halves = cos.astype(mx.bfloat16), sin.astype(mx.float16)
-        yield Case("tables in half precision", "rope", qk[:1], cos_sin=halves)
-        for batch in (1, 2):
-            tables = cos[:batch, :1], sin[:batch, :1]
-            yield Case(
-                f"{batch} rows of tables, one token",
-                "rope_qk",
-                self.qk(2, 1),
-                cos_sin=tables,
-            )
-        wide = self.draw(2, 3, 4 * pairs)[..., ::2], self.draw(2 * pairs, 3, 2).T
-        yield Case("full-width tables", "rope_qk", qk, cos_sin=wide)
-        yield Case("the gradient by full-width tables", "gradient", qk, cos_sin=wide)
-        shared = self.draw(3, 2 * pairs), self.draw(3, 2 * pairs)
-        yield Case("full-width tables, transposed", "inverse", qk[:1], cos_sin=shared)
+        qk, one = self.qk(2, 3), self.qk(2, 1)
+        for width in (self._spec.pairs, self._spec.rotary_dim):
+            cos, sin = self.draw(2, 3, 2 * width)[..., ::2], self.draw(width, 3, 2).T
+            name = f"tables of {width}"
+            yield Case(name, "rope_qk", qk, cos_sin=(cos, sin))
+            yield Case(f"{name} for all rows", "rope_qk", qk, cos_sin=(sin[1], cos[1]))
+            yield Case(f"{name}, turned back", "inverse", qk[:1], cos_sin=(sin, cos))
+            yield Case(f"{name}: the gradient", "gradient", qk, cos_sin=(cos, sin))
+            halves = cos[:1, :1].astype(mx.bfloat16), sin[:1, :1].astype(mx.float16)
+            yield Case(f"{name} in two dtypes", "rope", one[:1], cos_sin=halves)
 
     def libraries(self) -> Iterator[Case]:
         """MLX compiles a library for each mix of dtypes, so here is each usual one."""
         for label, dtype in DTYPES.items():
             other = mx.bfloat16 if dtype == mx.float32 else mx.float32
             packed = self.heads(9, 1, 4, dtype=dtype).swapaxes(1, 2)
-            qk, tables = (packed[:, :2], packed[:, 3:]), self.draw(
-                2, 9, 1, self._spec.rotary_dim
-            )
+            qk = packed[:, :2], packed[:, 3:]
+            tables = self.draw(2, 9, 1, self._spec.rotary_dim)
             places: dict[str, dict[str, Any]] = {
                 "offsets": {"offset": self.places(9)},
                 "positions": {"positions": self.places(9, 1)},
@@ -266,129 +200,64 @@ class _Cases:
         for label, dtype in DTYPES.items():
             # As models pass them: slices of one projection, transposed.
             packed = self.heads(2, seq, 8, dtype=dtype).swapaxes(1, 2)
-            qk = (packed[:, :5], packed[:, 5:7])
+            qk, weights = (packed[:, :5], packed[:, 5:7]), self.weights(dtype)
             yield Case(f"{label}, packed and transposed", "rope_qk", qk, top)
+            yield Case(f"{label}, normed", "norm_rope_qk", qk, top, weights=weights)
             shifted = self.draw(2, 2, seq, dim + 1, dtype=dtype)[..., 1:]
-            gapped = self.draw(2, 1, seq, 2 * dim, dtype=dtype)[:, :, ::-1, ::2]
-            yield Case(
-                f"{label}, misaligned and reversed", "rope_qk", (shifted, gapped), top
-            )
-            row = self.draw(2 * dim + 1, dtype=dtype)[1:].reshape(2, 1, 1, dim)
-            yield Case(f"{label}, one token", "rope_qk", (qk[0][:, :, :1], row), top)
+            qk = shifted, self.draw(2, 1, seq, 2 * dim, dtype=dtype)[:, :, ::-1, ::2]
+            yield Case(f"{label}, misaligned and reversed", "rope_qk", qk, top)
         mixed = self.heads(2, 2, seq), self.heads(2, 1, seq, dtype=mx.bfloat16)
         yield Case("q and k of different dtypes", "rope_qk", mixed, top)
         yield Case("float16 overflow", "rope", (self._extreme(2, 2, seq),), top)
-        odd = np.resize(
-            np.array([0x7C01, 0xFE55, 0x8000, 1, 7], np.uint16), (2, seq, dim)
-        )
+        odd = np.resize(np.array([0x7C01, 0xFE55, 0x8000, 1, 7], "u2"), (2, seq, dim))
         odd[..., : self._spec.rotary_dim] = 0x3C00
         yield Case("NaNs in the tail", "rope", (mx.array(odd).view(mx.float16),), top)
-        five_axes = self.heads(2, 3, 2, seq).swapaxes(1, 2)
         repeated = mx.broadcast_to(self.heads(2, 1, seq), (2, 3, seq, dim))
-        yield Case(
-            "rank 5, and broadcast heads",
-            "rope_qk",
-            (five_axes, repeated),
-            self.places(2),
-        )
-        for axis, shape in [
-            (0, (3, 2)),
-            (1, (2, 3, 4, 2)),
-            (2, (2, 2, 3)),
-            (-3, (2, 4, 3, 2)),
-        ]:
-            at = self.places(2 if axis else 1, 3)
-            yield Case(
-                f"tokens on axis {axis}",
-                "rope",
-                (self.heads(*shape),),
-                positions=at,
-                seq_axis=axis,
-            )
+        qk, at = (self.heads(2, 3, 2, seq).swapaxes(1, 2), repeated), self.places(2)
+        yield Case("rank 5, and broadcast heads", "rope_qk", qk, at)
+        shapes = {0: (3, 2), 1: (2, 3, 4, 2), 2: (2, 2, 3), -3: (2, 4, 3, 2)}
+        for axis, shape in shapes.items():
+            x, ids = self.heads(*shape), self.places(2 if axis else 1, 3)
+            yield Case(f"seq_axis {axis}", "rope", (x,), positions=ids, seq_axis=axis)
         # Enough tokens for a thread to take several heads, and for a second threadgroup.
-        q, k = qk = self.qk(2, 19)
-        yield Case("runs of heads", "rope_qk", qk, self.places(2))
-        yield Case(
-            "runs of heads, in short rows", "rope_qk", self.qk(16, 2), self.places(16)
-        )
+        q, k = self.qk(2, 19)
+        yield Case("runs of heads", "rope_qk", (q, k), at)
+        yield Case("runs in short rows", "rope_qk", self.qk(16, 2), self.places(16))
         first = q.swapaxes(1, 2), self.heads(2, 19, 9)
-        yield Case(
-            "runs of heads, tokens first", "rope_qk", first, self.places(2), seq_axis=1
-        )
-        yield Case(
-            "runs of heads, with the norm",
-            "norm_rope_qk",
-            (k, q),
-            self.places(2),
-            weights=self.weights(),
-        )
+        yield Case("runs, tokens first", "rope_qk", first, at, seq_axis=1)
+        yield Case("runs, normed", "norm_rope_qk", (k, q), at, weights=self.weights())
 
     def norms(self) -> Iterator[Case]:
-        seq, top = self._seq, self._top
-        for label, dtype in DTYPES.items():
-            packed = self.heads(2, seq, 8, dtype=dtype).swapaxes(1, 2)
-            qk, weights = (packed[:, :5], packed[:, 5:7]), self.weights(dtype)
-            yield Case(
-                f"{label}, with the norm", "norm_rope_qk", qk, top, weights=weights
-            )
-        qk, weights = self.qk(2, 3), self.weights()
-        tables = self.draw(2, 3, self._spec.pairs), self.draw(2, 3, self._spec.pairs)
-        forms: dict[str, dict[str, Any]] = {
-            "positions": {
-                "positions": self.places(
-                    *[self._spec.axes][: self._spec.axes > 1], 2, 3
-                )
-            },
-            "tables": {"cos_sin": tables},
-            "offsets": {"offset": self.places(2)},
-            "a weight offset": {"offset": self.places(2), "weight_offset": 1.5},
-            "another eps": {"offset": self.places(2), "eps": 0.5},
-        }
-        for label, form in forms.items():
-            yield Case(
-                f"the norm with {label}", "norm_rope_qk", qk, weights=weights, **form
-            )
-        options: dict[str, Any] = {"weights": weights[:1], "weight_offset": 1.5}
-        yield Case(
-            "the norm of q alone",
-            "norm_rope",
-            qk[:1],
-            self.places(2),
-            seq_axis=1,
-            **options,
-        )
-        yield Case(
-            "the norm, at rank 2", "norm_rope", (qk[0][0, 0, :1],), weights=(None,)
-        )
-        first = qk[0].swapaxes(1, 2), qk[1].swapaxes(1, 2)
-        yield Case(
-            "the norm, tokens first",
-            "norm_rope_qk",
-            first,
-            self.places(2),
-            weights=weights,
-            seq_axis=1,
-        )
-        qk = self.qk(2, 1)
-        yield Case(
-            "the norm of one token",
-            "norm_rope_qk",
-            qk,
-            self.places(2),
-            weights=weights,
-            weight_offset=-1.0,
-        )
+        spec, qk, weights = self._spec, self.qk(2, 3), self.weights()
         half = weights[1].astype(mx.bfloat16)
-        yield Case("no weight for q", "norm_rope_qk", qk, weights=(None, half))
-        yield Case("no weights", "norm_rope_qk", qk, weights=(None, None))
-        yield Case("unlike weights", "norm_rope_qk", qk, weights=(weights[0], half))
+        axes = [spec.axes] if spec.axes > 1 else []
         # In a long sum, equal squares round the same way, and small ones vanish.
         even = mx.broadcast_to(qk[0][..., :1], qk[0].shape)
-        spike = mx.where(mx.arange(self._spec.head_dim) == 0, 1024.0, 0.249)
-        hard = even, mx.broadcast_to(spike, qk[1].shape)
-        yield Case(
-            "the norm of even and spiked heads", "norm_rope_qk", hard, weights=weights
-        )
+        spike = mx.where(mx.arange(spec.head_dim) == 0, 1024.0, 0.249)
+        spiked = mx.broadcast_to(spike, qk[1].shape)
+        changes: dict[str, dict[str, Any]] = {
+            "positions": {"positions": self.places(*axes, 2, 3)},
+            "tables": {"cos_sin": tuple(self.draw(2, 2, 3, spec.pairs))},
+            "a weight offset": {"weight_offset": 1.5},
+            "a negative weight offset": {"weight_offset": -1.0},
+            "another eps": {"eps": 0.5},
+            "tokens first": {"inputs": (self.heads(2, 3, 2),) * 2, "seq_axis": 1},
+            "no weight for q": {"weights": (None, half)},
+            "no weights": {"weights": (None, None)},
+            "unlike weights": {"weights": (weights[0], half)},
+            "even and spiked heads": {"inputs": (even, spiked)},
+        }
+        usual = Case("", "norm_rope_qk", qk, self.places(2), weights=weights)
+        for label, change in changes.items():
+            both = replace(usual, name=f"the norm with {label}", **change)
+            yield both
+            alone: Any = {"inputs": both.inputs[:1], "weights": both.weights[:1]}
+            yield replace(
+                both, name=f"{both.name}: q alone", entry="norm_rope", **alone
+            )
+        x = self.heads(self._seq)
+        yield Case("the norm's defaults", "norm_rope_qk", (x, x), weights=weights)
+        yield Case("the norm's defaults: q alone", "norm_rope", (x,), weights=(half,))
 
     def large(self) -> Iterator[Case]:
         seq = min(4, self._spec.position_limit)

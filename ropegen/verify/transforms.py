@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
 
+from ropegen.emit.plan import KERNEL_SUFFIXES
 from ropegen.verify.case import Case, to_numpy
 from ropegen.verify.compare import Mismatch, References
 from ropegen.verify.forms import Form
@@ -41,10 +43,16 @@ def transform_checks(
             Case(f"with {label}", "rope_qk", qk, **place),
             Case(f"of the norm, with {label}", "norm_rope_qk", qk, **place, **norm),
         ):
-            if case.form in forms:
-                check = _check_vmap if case.form.place == "offset" else _check_slopes
+            check = _check_vmap if case.form.place == "offset" else _check_slopes
+            if case.form in forms and (check is _check_slopes or can_vmap(backend)):
                 arguments = variant, backend, references, case
                 yield f"transforms {case.name}", functools.partial(check, *arguments)
+
+
+def can_vmap(backend: str) -> bool:
+    """Before 0.32.5, `mx.vmap` raises on any custom kernel, even one with a rule."""
+    is_new = not re.match(r"0\.32\.[2-4]\b", cast(Any, mx).__version__)
+    return is_new or backend not in KERNEL_SUFFIXES
 
 
 def _check_vmap(variant: Any, backend: str, references: References, case: Case) -> None:

@@ -1,7 +1,8 @@
 """What a fast backend is: a forward function, with rules for MLX's transforms."""
 
 import abc
-from typing import Any
+import re
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -9,6 +10,8 @@ from ._call import Arrays, Call, Variant
 from ._plain import norm_scale, rotate_plainly
 
 STAMP = ""
+
+MLX_VERSION = tuple(map(int, re.findall(r"\d+", cast(Any, mx).__version__)[:3]))
 
 
 class Backend(abc.ABC):
@@ -22,6 +25,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def forward(self, call: Call) -> Arrays:
         """The call's results. Nothing here has to support a transform."""
+
+    def start(self, offset: int) -> mx.array:
+        """An int offset, as `Offsets` holds it."""
+        return mx.array([offset])
 
     def rows(self, offset: int, seq: int) -> Arrays:
         """What `forward` would like looked up ahead, for all calls at this offset."""
@@ -60,7 +67,9 @@ class Backend(abc.ABC):
         def vmap(arrays: Arrays, axes: Any) -> tuple[Arrays, list[int]]:
             return mx.vmap(plainly, tuple(axes))(*arrays), [0] * count
 
-        function: Any = mx.custom_function(lambda arrays: [*self.forward(on(arrays))])
+        function: Any = mx.custom_function(
+            lambda arrays: [*self.forward(opaque(on(arrays)))]
+        )
         function.vjp(vjp)
         function.jvp(jvp)
         function.vmap(vmap)
@@ -85,3 +94,14 @@ class Backend(abc.ABC):
         back = back._replace(xs=[seed.astype(mx.float32) for seed in seeds])
         unturned = [*self.rotate(back)]
         return mx.vjp(normalise, [*call.xs, *call.weights], unturned)[1]
+
+
+def opaque(call: Call) -> Call:
+    """Before 0.32.5, `mx.jvp` also follows what a custom function computes, and fails."""
+    if MLX_VERSION >= (0, 32, 5):
+        return call
+    xs, weights, place = (
+        [*map(mx.stop_gradient, arrays)]
+        for arrays in (call.xs, call.weights, call.place)
+    )
+    return call._replace(xs=xs, weights=weights, place=type(call.place)(*place))

@@ -11,7 +11,7 @@ Arrays: TypeAlias = Sequence[mx.array]
 
 
 class Offsets(NamedTuple):
-    """Each row's first position: integers of shape (), (1,) or (batch,)."""
+    """Each row's first position: (), (1 or batch,), or copies of that along axis 0."""
 
     starts: mx.array
 

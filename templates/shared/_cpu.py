@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ._backend import Backend
+from ._backend import Backend, opaque
 from ._call import Arrays, Call, Variant
 from ._cpu_layouts import Half, Interleaved, Layout
 from ._cpu_loops import is_slow_cast, is_traced
@@ -110,7 +110,7 @@ class Cpu(_Loops):
     def rotate(self, call: Call) -> Arrays:
         if not self.variant.is_wide(call.place):
             # Here, so that the gradient finds them ready.
-            call = call._replace(rows=self._rows_for(call))
+            call = call._replace(rows=self._rows_for(opaque(call)))
         if is_traced(call.xs[0]):
             return self._unfused.rotate(call)
         return super().rotate(call)

@@ -26,6 +26,16 @@ _POSITION_AND_SEQ = {
     "cuda": "ropegen::position(), q_shape[2]",
 }
 
+# For each source of cos and sin: the kernel's inputs, and how it hands them on.
+_PLACES: dict[type, tuple[list[str], str]] = {
+    Offsets: (["offsets"], "offsets"),
+    Positions: (["positions"], "ropegen::positions(positions, &positions_strides[1])"),
+    Tables: (
+        ["cosines", "sines"],
+        "ropegen::tables(cosines, &cosines_strides[0], sines, &sines_strides[0])",
+    ),
+}
+
 
 class _Settings(NamedTuple):
     """The kernel's `Settings`, field for field."""
@@ -57,6 +67,9 @@ class Kernel(Backend):
         is_present: bool = getattr(mx, self._name).is_available()
         return is_present and mx.default_device().type == mx.gpu
 
+    def start(self, offset: int) -> mx.array:
+        return mx.array([[offset]] * _DEVICE_SIZE)
+
     def forward(self, call: Call) -> Arrays:
         # A thread takes q or k by choosing a pointer, so the two must be of one type.
         if any(len({x.dtype for x in both}) > 1 for both in (call.xs, call.weights)):
@@ -67,12 +80,13 @@ class Kernel(Backend):
         runs = [math.ceil(count / run) for count in heads]
         if self._name == "cuda" and max(batch, sum(runs)) > _MAX_CUDA_GRID:
             raise ArgumentValueError(f"CUDA takes up to {_MAX_CUDA_GRID} rows or heads")
+        places, rows = self._places(call)
         settings = _Settings(
             q_heads=heads[0],
             k_heads=sum(heads[1:]),
             run=run,
             q_runs=runs[0],
-            batch_step=int(call.place[0].shape[:1] > (1,)),
+            batch_step=int(rows > 1),
             # Outputs are written in the caller's order, so that nothing need copy them.
             is_tokens_first=call.is_tokens_first and seq > 1,
             is_reversed=call.is_reversed,
@@ -81,15 +95,15 @@ class Kernel(Backend):
             eps=call.eps,
             weight_offset=call.weight_offset,
         )
-        places, place_source = self._places(call)
         inputs = [
             *map(_in_device_memory, call.xs),
             # A weight nearly always is contiguous, and then this launches nothing.
             *(_in_device_memory(mx.contiguous(weight)) for weight in call.weights),
-            *places.values(),
+            *places,
             _constants(settings, self.variant.table),
         ]
-        kernel = self._define(len(heads), bool(call.weights), (*places,), place_source)
+        place: type = type(call.place)
+        kernel = self._define(len(heads), bool(call.weights), place)
         across = min(_THREADGROUP, 1 << (seq * self._lanes - 1).bit_length())
         is_swapped = settings.is_tokens_first
         outputs: Arrays = kernel(
@@ -104,38 +118,30 @@ class Kernel(Backend):
         )
         return [y.swapaxes(1, 2) for y in outputs] if is_swapped else outputs
 
-    def _places(self, call: Call) -> tuple[dict[str, mx.array], str]:
-        """The inputs that place the tokens, and the source that hands them on."""
+    def _places(self, call: Call) -> tuple[Arrays, int]:
+        """The kernel's inputs for `call.place`, and for how many rows they are."""
         batch, _, seq, _ = call.xs[0].shape
         match call.place:
             case Offsets(starts):
-                starts = mx.contiguous(starts) if starts.size > 1 else starts
+                rows = math.prod(starts.shape[-1:])
+                starts = mx.contiguous(starts) if rows > 1 else starts
                 if starts.size < _DEVICE_SIZE:
-                    starts = mx.broadcast_to(starts, (_DEVICE_SIZE, starts.size))
-                return {"starts": starts}, "offsets(starts)"
+                    starts = mx.broadcast_to(starts, (_DEVICE_SIZE, rows))
+                return [starts], rows
             case Positions(values):
                 shape = (_DEVICE_SIZE, self.variant.axes, batch, seq)
-                are_floats = str(mx.issubdtype(values.dtype, mx.floating)).lower()
-                source = f"positions<{are_floats}>(positions, &positions_strides[1])"
-                return {"positions": mx.broadcast_to(values, shape)}, source
-            case Tables(cos, sin):
-                cos, sin = _in_device_memory(cos), _in_device_memory(sin)
-                source = (
-                    "tables(cosines, &cosines_strides[0], sines, &sines_strides[0])"
-                )
-                return {"cosines": cos, "sines": sin}, source
+                return [mx.broadcast_to(values, shape)], batch
+        return [*map(_in_device_memory, call.place)], len(call.place.cos)
 
-    def _new_kernel(
-        self, count: int, has_norm: bool, places: tuple[str, ...], place_source: str
-    ) -> Any:
+    def _new_kernel(self, count: int, has_norm: bool, place: type) -> Any:
         """One call of the file's `rotate`. MLX binds only the strides that it names."""
-        xs = ["q", "k"][:count]
+        xs, (places, source) = ["q", "k"][:count], _PLACES[place]
         weights = [f"{x}_weight" for x in xs if has_norm]
         arguments = [_POSITION_AND_SEQ[self._name], "constants"]
         for x in (xs[0], xs[-1]):
             weight = f", {x}_weight" if has_norm else ""
             arguments += [f"ropegen::operand({x}, &{x}_strides[0], {x}_out{weight})"]
-        arguments += [f"ropegen::{place_source}"]
+        arguments += [source]
         return getattr(mx.fast, f"{self._name}_kernel")(
             name="_".join(["rope", *xs, *weights, *places, self._stamp]),
             input_names=[*xs, *weights, *places, "constants"],

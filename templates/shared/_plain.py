@@ -22,8 +22,8 @@ def _tables_by_side(variant: Variant, call: Call) -> tuple[Tables, Tables]:
     """What multiplies into the first column of each pair, and into the second."""
     match call.place:
         case Offsets(starts):
-            steps = mx.arange(call.xs[0].shape[2])
-            tables = variant.look_up(starts.reshape(1, -1, 1) + steps)
+            starts = (starts[0] if starts.ndim == 2 else starts).reshape(1, -1, 1)
+            tables = variant.look_up(starts + mx.arange(call.xs[0].shape[2]))
         case Positions(values):
             tables = variant.look_up(values)
         case Tables():

@@ -1,16 +1,16 @@
 """Takes a call from a variant's public function to the backend that runs it."""
 
 import functools
-import re
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import mlx.core as mx
 
 from . import _arguments
 from ._arguments import ArgumentTypeError, ArgumentValueError
-from ._backend import Backend
+from ._backend import MLX_VERSION, Backend
 from ._call import Call, Offsets, Place, Positions, Rotate, Tables, Variant
 from ._plain import rotate_plainly
 from ._replay import Inputs, replayed
@@ -25,7 +25,6 @@ Entry: TypeAlias = Literal[
 ]
 Source: TypeAlias = Literal["int", "offset", "positions", "cos_sin"]
 _PLACES: Mapping[Source, Callable[..., Place]] = {
-    "int": Offsets,
     "offset": Offsets,
     "positions": Positions,
     "cos_sin": Tables,
@@ -50,7 +49,8 @@ class _Request(NamedTuple):
         return self.entry.startswith("norm_")
 
 
-class _Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Plan:
     """How to run every call that is like an earlier one."""
 
     # Takes the xs, any norm weights, and then the arrays that place the tokens.
@@ -70,8 +70,8 @@ class _Recent(threading.local):
 
 class Rotation:
     def __init__(self, variant: Variant, backends: Mapping[str, Backend]) -> None:
-        version = cast(Any, mx).__version__
-        if [*map(int, re.findall(r"\d+", version)[:3])] < [0, 32, 2]:
+        if MLX_VERSION < (0, 32, 2):
+            version = ".".join(map(str, MLX_VERSION))
             raise ImportError(f"this code needs MLX 0.32.2 or newer, not {version}")
         self.variant, self._backends = variant, backends
         self._recent = _Recent(self._place)
@@ -94,21 +94,20 @@ class Rotation:
         """
         source: Source = "int"
         places: Inputs = ()
-        k_shape = None
         if cos_sin is not None:
             if not isinstance(cos_sin, (tuple, list)) or len(cos_sin) != 2:
                 raise ArgumentTypeError("cos_sin must be a pair of arrays, (cos, sin)")
             source, places = "cos_sin", tuple(cos_sin)
         elif positions is not None:
             source, places = "positions", (positions,)
-        elif type(offset) is not int and isinstance(offset, mx.array):
-            source, places = "offset", (offset,)
-        else:
-            if type(offset) is not int:
+        elif type(offset) is not int:
+            if isinstance(offset, mx.array):
+                source, places = "offset", (offset,)
+            else:
                 offset = _arguments.checked_int(self.variant, offset, 1)
-            # A longer k reaches the limit sooner, and a replay would not check that.
-            k_shape = len(arrays) > 1 and getattr(arrays[1], "shape", None)
         shape = getattr(arrays[0], "shape", None)
+        # A longer k reaches an int's limit sooner, and a replay would not check that.
+        k_shape = not places and len(arrays) > 1 and getattr(arrays[1], "shape", None)
         device = backend or mx.default_device().type is mx.gpu
         key = (shape, k_shape, device, entry, source, seq_axis, eps, weight_offset)
         plan = self._recent.plans.get(key)
@@ -125,7 +124,10 @@ class Rotation:
         sizes = [self._sizes(x, request.seq_axis) for x in xs]
         if not request.eps >= 0:
             raise ArgumentValueError(f"eps must be zero or positive, not {request.eps}")
-        place = functools.partial(recent.place, backend, max(seq for _, seq in sizes))
+        seq = max(seq for _, seq in sizes)
+        place: Callable[[int], Inputs] = functools.partial(recent.place, backend, seq)
+        if seq == 1:  # Quicker still, and one token's rows are small enough to keep.
+            place = functools.lru_cache(maxsize=1)(place)
 
         def using(rotate: Rotate) -> Callable[[Inputs], Any]:
             return functools.partial(self._apply, request, rotate)
@@ -151,8 +153,10 @@ class Rotation:
         return _arguments.batch_and_seq(self.variant, x, seq_axis)
 
     def _place(self, backend: Backend | None, seq: int, offset: int) -> Inputs:
-        start = mx.array([_arguments.checked_int(self.variant, offset, seq)])
-        return (start, *(backend.rows(offset, seq) if backend else ()))
+        offset = _arguments.checked_int(self.variant, offset, seq)
+        if backend is None:
+            return (mx.array([offset]),)
+        return (backend.start(offset), *backend.rows(offset, seq))
 
     def _apply(self, request: _Request, rotate: Rotate, inputs: Inputs) -> Any:
         """Check `inputs`, and rotate them."""
@@ -175,20 +179,20 @@ class Rotation:
         variant, count, seq_axis = self.variant, request.x_count, request.seq_axis
         first_place = 2 * count if request.has_norm else count
         xs, weights = inputs[:count], inputs[count:first_place]
-        rows: Inputs
-        places, rows = inputs[first_place:], ()
+        given = inputs[first_place:]
         if request.source == "int":
-            places, rows = places[:1], places[1:]
-        given = _PLACES[request.source](*places)
-        for batch, seq in sizes:
-            place = _arguments.checked_place(variant, given, batch, seq)
+            place: Place = Offsets(given[0])
+        else:
+            for batch, seq in sizes:
+                unchecked = _PLACES[request.source](*given)
+                place = _arguments.checked_place(variant, unchecked, batch, seq)
         # Every table holds the attention factor once, and so does a rotated input.
         power = {"shift": -1, "inverse": -2}.get(request.entry, 0)
         return Call(
             xs=[_arguments.to_four_axes(x, seq_axis) for x in xs],
             weights=_arguments.checked_weights(variant, weights, like=xs[0]),
             place=place,
-            rows=rows,
+            rows=given[len(place) :],
             is_tokens_first=seq_axis % xs[0].ndim != xs[0].ndim - 2,
             gain=variant.attention_factor**power,
             is_reversed=request.entry == "inverse",

@@ -10,6 +10,7 @@ from support import SPECS, draw, render
 from ropegen.emit.loader import scratch_package
 from ropegen.verify.host.dispatch import launches, with_metal_graphs
 from ropegen.verify.host.emulator import Host, uncompiled
+from ropegen.verify.transforms import can_vmap
 
 W = draw(16)
 FILES = render({n: SPECS[n] for n in ("plain", "partial", "yarn", "mrope")}, ["metal"])
@@ -102,18 +103,15 @@ def test_transforms_accept_a_real_kernel(real, entry):
     def rotate(x):
         return call(real("plain"), entry, x, offset=5)[0].sum()
 
-    def shapes():
+    def check():
         gradient = mx.grad(rotate)
-        return [
-            rotate(x).shape,
-            mx.compile(rotate)(x).shape,
-            mx.vmap(rotate)(x[None]).shape,
-            mx.jvp(rotate, [x], [x])[1][0].shape,
-            gradient(x).shape,
-            mx.vmap(gradient)(x[None]).shape,
-        ]
+        assert mx.compile(rotate)(x).shape == mx.jvp(rotate, [x], [x])[1][0].shape == ()
+        assert gradient(x).shape == x.shape
+        if can_vmap("metal"):
+            assert mx.vmap(rotate)(x[None]).shape == (1,)
+            assert mx.vmap(gradient)(x[None]).shape == (1, *x.shape)
 
-    assert with_metal_graphs(shapes) == [(), (), (1,), (), x.shape, (1, *x.shape)]
+    with_metal_graphs(check)
 
 
 def test_the_gradient_is_one_launch(real):

@@ -12,6 +12,7 @@ from ropegen.config.spec import Spec
 from ropegen.emit.loader import scratch_package
 from ropegen.verify.case import Case
 from ropegen.verify.compare import References
+from ropegen.verify.transforms import can_vmap
 
 
 @st.composite
@@ -107,7 +108,7 @@ def holds(keys, data):
             with running(backend):
                 for case in [*rotations, norm]:
                     references.check(case, case.run(variant, backend))
-                for transform in ("vmap", "jvp"):
+                for transform in ["vmap", "jvp"] if can_vmap(backend) else ["jvp"]:
                     case = pick(st.sampled_from(rotations))
                     references.check(
                         case, transformed(variant, backend, case, transform)
