@@ -49,7 +49,9 @@ def hidden_copies(graph: Iterable[Record]) -> list[str]:
         outputs = _views(record, inputs)
         views |= zip((name for name, _, _ in record["outputs"]), outputs, strict=False)
         if record["name"] in _RESHAPES:
-            count = int(inputs[0].size and not np.may_share_memory(*inputs, *outputs))
+            count = int(
+                inputs[0].size and not np.may_share_memory(inputs[0], outputs[0])
+            )
         else:
             count = _copied_inputs(record, inputs)
         copies += [record["name"]] * count

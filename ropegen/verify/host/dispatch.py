@@ -13,7 +13,7 @@ _METAL_KERNEL = mx.fast.metal_kernel  # Kept here because emulation replaces it.
 T = TypeVar("T")
 
 # These only describe an array anew, where its strides allow.
-_VIEWS = {
+VIEWS = {
     "Broadcast",
     "Contiguous",
     "CustomTransforms",
@@ -86,7 +86,7 @@ def launches(function: Callable[..., Any], *inputs: Any) -> list[str]:
 
     mx.eval(inputs)
     names = re.findall(r'label ="(\w+)', with_metal_graphs(draw))
-    return [name for name in names if name not in _VIEWS]
+    return [name for name in names if name not in VIEWS]
 
 
 def metal_dispatch(definition: dict[str, Any], call: dict[str, Any]) -> Dispatch:
