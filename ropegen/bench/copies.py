@@ -5,6 +5,7 @@ is taken to be row-contiguous, as it is at one token. The rules are those of MLX
 backend.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 from unittest import mock
@@ -29,12 +30,36 @@ def dispatch_count(new_call: Callable[[], Callable[[], Any]]) -> int:
 
 
 def graph_of(call: Callable[[], Any]) -> list[Record]:
-    """MLX can export neither a fused loop nor a custom function, so these are opened."""
+    """MLX cannot export a fused loop, a custom function or `mx.contiguous` as it is."""
     with (
         uncompiled(),
-        mock.patch.object(mx, "custom_function", lambda f: mock.Mock(side_effect=f)),
+        mock.patch.multiple(
+            mx,
+            custom_function=lambda function: mock.Mock(side_effect=function),
+            contiguous=lambda x, *_, **__: stand_in("Contiguous", x),
+        ),
     ):
-        return record_graph(lambda _: call(), mx.array(0))
+        graph = record_graph(lambda _: call(), mx.array(0))
+    for record in graph:
+        name = record["arguments"][0] if record["name"] == "CustomKernel" else ""
+        if found := re.match(r"custom_kernel_standin_([A-Za-z]+)(\d+)", name):
+            record |= {"name": found[1], "arguments": [int(found[2])]}
+    return graph
+
+
+def stand_in(name: str, x: mx.array, *others: mx.array, argument: int = 0) -> mx.array:
+    """An array like `x`, which `graph_of` reports as made by the operation `name`."""
+    names = [f"x{index}" for index in range(1 + len(others))]
+    kernel: Any = mx.fast.metal_kernel(f"standin_{name}{argument}", names, ["y"], "")
+    one = (1, 1, 1)
+    y: mx.array = kernel(
+        inputs=[x, *others],
+        output_shapes=[x.shape],
+        output_dtypes=[x.dtype],
+        grid=one,
+        threadgroup=one,
+    )[0]
+    return y
 
 
 def hidden_copies(graph: Iterable[Record]) -> list[str]:

@@ -16,7 +16,7 @@ from support import render
 import ropegen
 import ropegen.cache
 import ropegen.patching.patch
-from ropegen.bench.copies import graph_of, hidden_copies
+from ropegen.bench.copies import graph_of, hidden_copies, stand_in
 from ropegen.emit.loader import scratch_package
 from ropegen.verify.forms import Form
 from ropegen.verify.host import emulator
@@ -98,32 +98,16 @@ def caches(model, batch):
 def gpu_graph(model, cache, batch, seq=1):
     """On a CPU, `mx.fast` records many operations where a GPU has one."""
 
-    def stand_in(name, x, *others):
-        arrays = [x, *(other for other in others if isinstance(other, mx.array))]
-        names = [f"x{index}" for index in range(len(arrays))]
-        return mx.fast.metal_kernel(name, names, ["y"], "")(
-            inputs=arrays,
-            output_shapes=[x.shape],
-            output_dtypes=[x.dtype],
-            grid=(1, 1, 1),
-            threadgroup=(1, 1, 1),
-        )[0]
-
-    def rope(x, dims, *, offset, freqs=None, **_):
-        return stand_in(f"RoPE_{dims}", x, offset, freqs)
+    def rope(x, dims, *, offset, **_):
+        return stand_in("RoPE", x, mx.array(offset), argument=dims)
 
     def rms_norm(x, weight, eps):
-        dtype = x.dtype if weight is None else mx.result_type(x, weight)
-        return stand_in("RMSNorm_0", x.astype(dtype), weight)
+        if weight is None:
+            return stand_in("RMSNorm", x)
+        return stand_in("RMSNorm", x.astype(mx.result_type(x, weight)), weight)
 
     with mock.patch.multiple(mx.fast, rope=rope, rms_norm=rms_norm):
-        graph = graph_of(lambda: model(mx.zeros((batch, seq), mx.int32), cache=cache))
-    for record in graph:
-        if record["name"] == "CustomKernel":
-            name, dims = record["arguments"][0].split("_")[2:4]
-            if name in ("RoPE", "RMSNorm"):
-                record |= {"name": name, "arguments": [int(dims)]}
-    return graph
+        return graph_of(lambda: model(mx.zeros((batch, seq), mx.int32), cache=cache))
 
 
 def dispatches(graph):
