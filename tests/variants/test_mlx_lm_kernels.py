@@ -58,7 +58,7 @@ def requests(real_metal, monkeypatch):
             return packages.enter_context(scratch_package(files_of(spec)))("v")
 
         def unverified(spec, backend=None, *, source="offset", norm=False):
-            asked.add((spec, frozenset({Form(source, False), Form(source, norm)})))
+            asked.add((spec, frozenset({Form(source, False), Form(source, True)})))
             return load(spec)
 
         for name, module in list(sys.modules.items()):
@@ -99,7 +99,8 @@ def gpu_graph(model, cache, batch, seq=1):
     """On a CPU, `mx.fast` records many operations where a GPU has one."""
 
     def rope(x, dims, *, offset, **_):
-        return stand_in("RoPE", x, mx.array(offset), argument=dims)
+        offsets = [offset] if isinstance(offset, mx.array) else []
+        return stand_in("RoPE", x, *offsets, argument=dims)
 
     def rms_norm(x, weight, eps):
         if weight is None:
