@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import mlx.core as mx
 import pytest
 from support import assert_close, draw, snapshot
 
@@ -81,29 +83,44 @@ def test_a_bad_merge_is_mended_from_the_module(built, file):
 @pytest.mark.parametrize(
     "build", ["build --no-verify", pytest.param("build", marks=pytest.mark.slow)]
 )
-def test_a_folder_from_the_first_release_migrates_with_one_build(ropegen_cli, build):
+@pytest.mark.parametrize(
+    ("release", "configured", "backend"),
+    # The first release had the `cpu` backend's code built in.
+    [("first", ["configured"], "cpu"), ("second", ["configured", "listed"], "mlx")],
+)
+def test_a_released_folder_migrates_whole_with_one_build(
+    ropegen_cli, build, release, configured, backend
+):
     """That release wrote the archive, with `ropegen build` and then with these flags."""
     flagged = "--head-dim 8 --max-len 9 --base 500 --layout interleaved --rotary-dim 4"
     portable = "--head-dim 4 --max-len 9"  # And --backend none.
-    shutil.unpack_archive(Path(__file__).with_name("first_release.zip"))
-    names = ["configured", "flagged", "rope_d4_l9"]
+    shutil.unpack_archive(Path(__file__).with_name(f"{release}_release.zip"))
+    names, configuration = [*configured, "flagged", "rope_d4_l9"], Path(
+        "pyproject.toml"
+    )
+    settings = configuration.read_bytes()
 
     def results():
-        with scratch_package(writer.read_folder(OUT).files) as load:
+        with (
+            # The second release asks for a newer MLX than it needs for this.
+            mock.patch.object(mx, "__version__", "0.32.5"),
+            scratch_package(writer.read_folder(OUT).files) as load,
+        ):
             modules = map(load, names)
             return [m.rope(draw(1, 2, 3, m.HEAD_DIM), 5) for m in modules]
 
     with uncompiled():
         before = results()
-    assert ropegen_cli("list").output.count(" stale ") == 3
+    assert ropegen_cli("list").output.count(" stale ") == len(names)
     result = ropegen_cli(build)
     assert result.exit_code == 0 and reported(result) == set(names)
     with uncompiled():
         for new, old in zip(results(), before, strict=True):
             assert_close(new, old)
-    for flags in ("", f"{flagged} --name flagged", f"{portable} --backend cpu"):
+    for flags in ("", f"{flagged} --name flagged", f"{portable} --backend {backend}"):
         ropegen_cli(f"build --no-verify --out fresh {flags}")
     assert writer.read_folder(OUT).files == writer.read_folder(Path("fresh")).files
+    assert configuration.read_bytes() == settings
 
 
 def test_edits_outlive_the_build_of_another_variant(built):

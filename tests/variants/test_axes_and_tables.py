@@ -5,7 +5,9 @@ import math
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import assert_close, check, draw
+from support import DTYPES, assert_close, check, draw
+
+from ropegen import apply_rotary_pos_emb
 
 
 def test_each_axis_has_its_own_ladder(variants):
@@ -74,3 +76,31 @@ def test_learned_frequencies_get_their_gradient(variants, backend):
 
     got, expected = (mx.grad(loss)(frequencies, f) for f in (ours, by_hand))
     assert_close(got, expected, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["plain", "woven", "partial", "woven_partial"])
+def test_full_width_tables_are_applied_as_the_generic_helper_does(
+    variants, backend, name, dtype
+):
+    variant = variants(name)
+    width, seed = variant.ROTARY_DIM, draw(2, 3, 5, variant.HEAD_DIM, seed=1)
+    tables = [draw(1, 5, width, seed=n, dtype=dtype) for n in (2, 3)]
+    inputs = [draw(*seed.shape), *tables]
+    order = mx.arange(width)
+    if variant.LAYOUT == "interleaved":
+        order = mx.concatenate([order[::2], order[1::2]])
+
+    def by_hand(x, cos, sin):
+        parts = (array[..., order].astype(mx.float32) for array in (x, cos, sin))
+        head = apply_rotary_pos_emb(*parts)[..., mx.argsort(order)]
+        return mx.concatenate([head, x[..., width:]], -1)
+
+    def ours(x, *tables):
+        return variant.rope(x, cos_sin=tables, backend=backend)
+
+    (y,), gradients = mx.vjp(ours, inputs, [seed])
+    (expected,), slopes = mx.vjp(by_hand, inputs, [seed])
+    assert_close(y, expected, 1e-5)
+    for got, slope in zip(gradients, slopes, strict=True):
+        assert_close(got, slope, 1e-5 if got.dtype == mx.float32 else 2e-2)

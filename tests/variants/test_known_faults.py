@@ -1,11 +1,13 @@
 """Faults that other RoPE implementations have shipped, on every backend."""
 
 import math
+import subprocess
+import sys
 
 import mlx.core as mx
 import pytest
 from mlx import nn
-from support import assert_close, check, draw
+from support import ROOT, assert_close, check, draw
 
 import ropegen
 from ropegen.config.spec import Spec
@@ -93,3 +95,17 @@ def test_training_gives_the_references_gradient(variants, backend):
 
     ours = gradient(lambda q, k: variants("plain").rope_qk(q, k, backend=backend))
     assert_close(ours, gradient(ropegen.RotaryEmbedding(16)), 2e-5)
+
+
+@pytest.mark.skipif(mx.default_device().type == mx.gpu, reason="no GPU survives a fork")
+def test_a_process_can_fork_after_the_import():
+    code = """if True:
+        import os, signal, mlx.core as mx
+        from generated import flux, qwen3
+        if not os.fork():
+            signal.alarm(20)
+            mx.eval(qwen3.rope(mx.ones((2, 128)), backend="mlx"))
+            os._exit(0)
+        raise SystemExit(os.wait()[1] != 0)
+    """
+    subprocess.run([sys.executable, "-B", "-c", code], cwd=ROOT, check=True)

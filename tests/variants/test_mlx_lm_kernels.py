@@ -84,8 +84,7 @@ def caches(model, batch):
     def prefilled(rows):
         cache = make_prompt_cache(model)
         # Left lazy, as a CPU lacks some 16-bit products. It cancels out of a comparison.
-        with emulator.uncompiled():
-            model(mx.zeros((rows, 3), mx.int32), cache=cache)
+        graph_of(lambda: model(mx.zeros((rows, 3), mx.int32), cache=cache))
         return cache
 
     found = [prefilled(batch)]

@@ -166,3 +166,13 @@ def test_constructors_take_the_arguments_of_what_they_replace(variants):
 def test_any_width_behaves_like_mlxs_module(variants, backend, width):
     x, module = draw(1, 2, 3, width), variants("partial").RoPE(any_width=True)
     assert_close(module(x, 3, backend=backend), nn.RoPE(4)(x, 3), 1e-5)
+
+
+def test_rope_has_the_attributes_of_mlxs_module():
+    keys = {**SPECS["woven"], "base": 500.0}
+    keys["scaling"] = {"rope_type": "linear", "factor": 4.0}
+    with scratch_package(render({"v": keys}, [])) as load:
+        ours, theirs = load("v").RoPE(), nn.RoPE(16, True, 500.0, 0.25)
+        assert type(ours).__module__ == load("v").__name__
+    read = operator.attrgetter("dims", "traditional", "base", "scale")
+    assert read(ours) == read(theirs)

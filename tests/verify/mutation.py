@@ -86,7 +86,10 @@ KERNEL_EDITS = [
     (r" \* [\w.]+(\[\w+\])?(?![\w(<\[.])", ""),
     (r"(?<![\w.])\d+(?![\de])", lambda number: str(int(number[0]) + 1)),
     (r"\bq_(?=\w+[ \];,)])", "k_"),
-    (r"\bsecond_strides(?=\[)", "strides"),
+    (r"\bsine_strides(?=\[)", "cosine_strides"),
+    (r"\bsecond(?=\()", "first"),
+    (r"\[b\]", "[a]"),
+    (r"\[a\]", "[b]"),
     (r"\bsine\b", "cosine"),
 ]
 

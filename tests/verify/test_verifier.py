@@ -15,6 +15,8 @@ import pytest
 from support import SHAPES, render, slow
 
 from ropegen.errors import VerificationError
+from ropegen.verify.forms import Form
+from ropegen.verify.host import emulator
 from ropegen.verify.host.emulator import Host
 from ropegen.verify.host.program import KernelFault
 from ropegen.verify.variant import verify_variant
@@ -261,3 +263,16 @@ def test_the_hosts_half_types_round_as_mlx_does(dtype, name):
         expected = (1.5 * every.astype(mx.float32)).astype(dtype).astype(mx.float32)
         got = run_on_host("metal", body, every).astype(mx.float32)
     np.testing.assert_array_equal(got, expected)
+
+
+@needs_host
+def test_only_the_forms_that_are_asked_for_are_compiled():
+    def compiled(forms):
+        with mock.patch.object(emulator, "Program", wraps=emulator.Program) as spy:
+            verify_variant(FILES, "v", ["metal"], forms=forms)
+        return [source.name for call in spy.call_args_list for source in call.args[2]]
+
+    names = compiled([Form("offset", False)])
+    assert names and all("offsets" in name and "weight" not in name for name in names)
+    names = compiled([Form("tables", True)])
+    assert all("cosines" in name for name in names) and "weight" in "".join(names)

@@ -13,6 +13,7 @@ ENTRIES = [
     "inverse",
     "gradient",
     "rope_qk",
+    "norm_rope",
     "norm_rope_qk",
     "RoPE",
     "RotaryEmbedding",
@@ -20,7 +21,7 @@ ENTRIES = [
 ]
 
 
-def unseen_calls(spec, seed, has_large, count=48):
+def unseen_calls(spec, seed, has_large, count=54):
     pick = random.Random(seed)
     for index in range(count):
         is_large = has_large and index % 11 == 10
@@ -57,6 +58,10 @@ def _call(pick, spec, entry, batch, seq, size):
     def places(*shape):
         return (strided(*shape) * pick.choice([3, 300, 70_000, 6e6])).astype(mx.int32)
 
+    def tables(width):
+        own = pick.choice([dtype, mx.float32])
+        return strided(rows, seq, width, dtype=own), strided(rows, seq, width)
+
     rows = pick.choice([1, batch])
     axes = [spec.axes] if spec.axes > 1 and pick.random() < 0.7 else []
     forms = [
@@ -64,14 +69,13 @@ def _call(pick, spec, entry, batch, seq, size):
         lambda: {"offset": places(rows)},
         lambda: {"positions": places(*axes, rows, seq).T.astype(mx.int64).T},
         lambda: {"positions": places(*axes, rows, seq) / 7},
-        lambda: {
-            "cos_sin": (strided(rows, seq, spec.pairs), strided(rows, seq, spec.pairs))
-        },
+        lambda: {"cos_sin": tables(spec.pairs)},
+        lambda: {"cos_sin": tables(spec.rotary_dim)},
     ]
-    options = pick.choice(forms[: 2 if entry == "shift" else 4 if is_module else 5])()
-    if entry == "norm_rope_qk":
-        options["weights"] = strided(dim, dtype=dtype), strided(dim, dtype=dtype)
-        options["weight_offset"] = pick.choice([0.0, 1.0])
+    options = pick.choice(forms[: 2 if entry == "shift" else 4 if is_module else 6])()
     is_pair = entry in ("gradient", "rope_qk", "norm_rope_qk", "RotaryEmbedding")
     inputs = tuple(heads() for _ in range(1 + is_pair))
+    if entry.startswith("norm"):
+        options["weights"] = tuple(strided(dim, dtype=dtype) for _ in inputs)
+        options["weight_offset"] = pick.choice([0.0, 1.0])
     return Case("unseen", entry, inputs, seq_axis=seq_axis, **options)
