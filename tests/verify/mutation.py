@@ -201,11 +201,12 @@ def judge(folders, file, text, names, stages_passed):
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     runs = [({**folders[n], file: text}, n, b) for n, b in runs_of(file, names)]
-    signal.alarm(SECONDS_TO_VERIFY)
+    # Of this process's own time, so that a busy machine catches nothing.
+    signal.setitimer(signal.ITIMER_PROF, SECONDS_TO_VERIFY)
     for files, name, backend in runs:
         verify_variant(files, name, [backend], Spec(**SPECS[name]))
     stages_passed.value = 1
-    signal.alarm(0)
+    signal.setitimer(signal.ITIMER_PROF, 0)
     for run in runs:
         meet_new_calls(*run)
     stages_passed.value = 2
