@@ -113,10 +113,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "esm2.metal", stamp="365d9812e811", lanes=2
+            _VARIANT, "metal", "esm2.metal", stamp="3cbb95de118a", lanes=2
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "esm2.cu", stamp="d9d0cb514a9b", lanes=2
+            _VARIANT, "cuda", "esm2.cu", stamp="0fc6f40ba5b3", lanes=2
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

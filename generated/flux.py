@@ -108,10 +108,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "flux.metal", stamp="38a536e49555", lanes=16
+            _VARIANT, "metal", "flux.metal", stamp="d926e05c57a8", lanes=16
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "flux.cu", stamp="c54aa5d8ae7b", lanes=16
+            _VARIANT, "cuda", "flux.cu", stamp="683b31b3b893", lanes=16
         ),
         "cpu": _cpu.Cpu(
             _VARIANT, _TABLE, digit_bits=[6, 6, 6, 6], pair_axes=_data.PAIR_AXES

@@ -105,10 +105,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "pythia_70m.metal", stamp="999b724a36c2", lanes=8
+            _VARIANT, "metal", "pythia_70m.metal", stamp="dafd9f26e9ee", lanes=8
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "pythia_70m.cu", stamp="9e5b3092c04e", lanes=8
+            _VARIANT, "cuda", "pythia_70m.cu", stamp="3d27583a4b31", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

@@ -2,7 +2,7 @@
 // qwen3 (feca88b3): head_dim=128 max_len=40960 base=1000000.0 layout=half
 //   rotary_dim=128
 // Rebuild: ropegen build qwen3
-// Stamp: 696adbd78d14
+// Stamp: b7ac2a7e622b
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -221,8 +221,10 @@ METAL_FUNC Factors spread(Turns turns) {
   Factors factors;
 #pragma clang loop unroll(full)
   for (int i = 0; i < width; i++) {
-    factors.cosine.at[first(i)] = factors.cosine.at[second(i)] = turns.cosine[i];
-    factors.sine.at[first(i)] = factors.sine.at[second(i)] = turns.sine[i];
+    factors.cosine.at[first(i)] = turns.cosine[i];
+    factors.cosine.at[second(i)] = turns.cosine[i];
+    factors.sine.at[first(i)] = turns.sine[i];
+    factors.sine.at[second(i)] = turns.sine[i];
   }
   return factors;
 }
@@ -243,8 +245,8 @@ struct Rows {
 };
 
 template <typename T>
-METAL_FUNC const device T* row_at(Rows<T> rows, uint32_t batch, uint32_t token) {
-  return rows.data + batch * rows.batch_stride + token * rows.token_stride;
+METAL_FUNC int64_t row_start(Rows<T> rows, uint32_t batch, uint32_t token) {
+  return batch * rows.batch_stride + token * rows.token_stride;
 }
 
 // The three sources of cos and sin. Each has a `factors_at`, for one unit of a token.
@@ -271,7 +273,7 @@ METAL_FUNC Rows<T> positions(const device T* values, const constant int64_t* str
 template <typename T>
 METAL_FUNC Factors factors_at(
     Rows<T> source, const device Settings* settings, Token token, uint32_t unit) {
-  const device T* at = row_at(source, token.batch, token.index);
+  const device T* at = source.data + row_start(source, token.batch, token.index);
   return spread(look_up(settings, static_cast<float>(at[0]), unit));
 }
 
@@ -294,7 +296,7 @@ METAL_FUNC Tables<Cos, Sin> tables(
 template <typename T>
 METAL_FUNC Columns entries_at(
     Rows<T> table, const device Settings* settings, Token token, uint32_t unit) {
-  const device T* row = row_at(table, token.batch * settings->batch_step, token.index);
+  const device T* row = table.data + row_start(table, token.batch * settings->batch_step, token.index);
   if (settings->is_wide != 0) {
     return widen(load_unit(row, table.entry_stride, unit));
   }
@@ -302,7 +304,8 @@ METAL_FUNC Columns entries_at(
   Columns entries;
 #pragma clang loop unroll(full)
   for (int i = 0; i < width; i++) {
-    entries.at[first(i)] = entries.at[second(i)] = static_cast<float>(packet.at[i]);
+    entries.at[first(i)] = static_cast<float>(packet.at[i]);
+    entries.at[second(i)] = static_cast<float>(packet.at[i]);
   }
   return entries;
 }
@@ -411,7 +414,7 @@ METAL_FUNC void rotate(
   const bool is_tokens_first = settings->is_tokens_first != 0;
   const float eps = settings->eps, weight_offset = settings->weight_offset;
   for (uint32_t head = first_head; head < first_head + run && head < heads; head++) {
-    const device T* in = row_at(x.in, token.batch, token.index) + head * x.head_stride;
+    const device T* in = x.in.data + row_start(x.in, token.batch, token.index) + head * x.head_stride;
     const uint32_t row = is_tokens_first ? token.index * heads + head : head * seq + token.index;
     device T* out = x.out + (int64_t(token.batch) * (heads * seq) + row) * head_dim;
 

@@ -103,10 +103,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "qwen3.metal", stamp="696adbd78d14", lanes=16
+            _VARIANT, "metal", "qwen3.metal", stamp="b7ac2a7e622b", lanes=16
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "qwen3.cu", stamp="9fa8c607a6c3", lanes=16
+            _VARIANT, "cuda", "qwen3.cu", stamp="8f9bd36d0ad7", lanes=16
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[8, 8, 8]),
     },

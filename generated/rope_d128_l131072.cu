@@ -2,7 +2,7 @@
 // rope_d128_l131072 (08d03539): head_dim=128 max_len=131072 base=10000.0 layout=half
 //   rotary_dim=128
 // Rebuild: ropegen build rope_d128_l131072
-// Stamp: d01e16097351
+// Stamp: a5473a14f778
 //
 // _kernel.py hands this file to MLX, with one call of `rotate` as a kernel's body.
 
@@ -223,8 +223,10 @@ __device__ __forceinline__ Factors spread(Turns turns) {
   Factors factors;
 #pragma unroll
   for (int i = 0; i < width; i++) {
-    factors.cosine.at[first(i)] = factors.cosine.at[second(i)] = turns.cosine[i];
-    factors.sine.at[first(i)] = factors.sine.at[second(i)] = turns.sine[i];
+    factors.cosine.at[first(i)] = turns.cosine[i];
+    factors.cosine.at[second(i)] = turns.cosine[i];
+    factors.sine.at[first(i)] = turns.sine[i];
+    factors.sine.at[second(i)] = turns.sine[i];
   }
   return factors;
 }
@@ -245,8 +247,8 @@ struct Rows {
 };
 
 template <typename T>
-__device__ __forceinline__ const T* row_at(Rows<T> rows, uint32_t batch, uint32_t token) {
-  return rows.data + batch * rows.batch_stride + token * rows.token_stride;
+__device__ __forceinline__ int64_t row_start(Rows<T> rows, uint32_t batch, uint32_t token) {
+  return batch * rows.batch_stride + token * rows.token_stride;
 }
 
 // The three sources of cos and sin. Each has a `factors_at`, for one unit of a token.
@@ -273,7 +275,7 @@ __device__ __forceinline__ Rows<T> positions(const T* values, const int64_t* str
 template <typename T>
 __device__ __forceinline__ Factors factors_at(
     Rows<T> source, const Settings* settings, Token token, uint32_t unit) {
-  const T* at = row_at(source, token.batch, token.index);
+  const T* at = source.data + row_start(source, token.batch, token.index);
   return spread(look_up(settings, static_cast<float>(at[0]), unit));
 }
 
@@ -296,7 +298,7 @@ __device__ __forceinline__ Tables<Cos, Sin> tables(
 template <typename T>
 __device__ __forceinline__ Columns entries_at(
     Rows<T> table, const Settings* settings, Token token, uint32_t unit) {
-  const T* row = row_at(table, token.batch * settings->batch_step, token.index);
+  const T* row = table.data + row_start(table, token.batch * settings->batch_step, token.index);
   if (settings->is_wide != 0) {
     return widen(load_unit(row, table.entry_stride, unit));
   }
@@ -304,7 +306,8 @@ __device__ __forceinline__ Columns entries_at(
   Columns entries;
 #pragma unroll
   for (int i = 0; i < width; i++) {
-    entries.at[first(i)] = entries.at[second(i)] = static_cast<float>(packet.at[i]);
+    entries.at[first(i)] = static_cast<float>(packet.at[i]);
+    entries.at[second(i)] = static_cast<float>(packet.at[i]);
   }
   return entries;
 }
@@ -417,7 +420,7 @@ __device__ __forceinline__ void rotate(
   const bool is_tokens_first = settings->is_tokens_first != 0;
   const float eps = settings->eps, weight_offset = settings->weight_offset;
   for (uint32_t head = first_head; head < first_head + run && head < heads; head++) {
-    const T* in = row_at(x.in, token.batch, token.index) + head * x.head_stride;
+    const T* in = x.in.data + row_start(x.in, token.batch, token.index) + head * x.head_stride;
     const uint32_t row = is_tokens_first ? token.index * heads + head : head * seq + token.index;
     T* out = x.out + (int64_t(token.batch) * (heads * seq) + row) * head_dim;
 

@@ -105,10 +105,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "rope_d128_l131072.metal", stamp="9e6430e5ba20", lanes=16
+            _VARIANT, "metal", "rope_d128_l131072.metal", stamp="c1981626215e", lanes=16
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "rope_d128_l131072.cu", stamp="d01e16097351", lanes=16
+            _VARIANT, "cuda", "rope_d128_l131072.cu", stamp="a5473a14f778", lanes=16
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[9, 8, 7]),
     },

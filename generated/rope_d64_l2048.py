@@ -104,10 +104,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "rope_d64_l2048.metal", stamp="aef4136f44ce", lanes=8
+            _VARIANT, "metal", "rope_d64_l2048.metal", stamp="cbbf755ebbbf", lanes=8
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "rope_d64_l2048.cu", stamp="9ac575aa4fa2", lanes=8
+            _VARIANT, "cuda", "rope_d64_l2048.cu", stamp="6263dd4481ac", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

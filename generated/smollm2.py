@@ -102,10 +102,10 @@ _ROTATION = _rotation.Rotation(
     _VARIANT,
     backends={
         "metal": _kernel.Kernel(
-            _VARIANT, "metal", "smollm2.metal", stamp="c3fa261d28dc", lanes=8
+            _VARIANT, "metal", "smollm2.metal", stamp="364bead0fa16", lanes=8
         ),
         "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "smollm2.cu", stamp="12ca8e6ffe25", lanes=8
+            _VARIANT, "cuda", "smollm2.cu", stamp="0bc13ef9755d", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[8, 8, 8]),
     },

@@ -132,7 +132,7 @@ def test_one_bad_table_entry(share):
         slow("-given.sine.at[b]", "-given.sine.at[a]"),
         slow("static_cast<int>(token.index)", "static_cast<int>(token.index + 1)"),
         slow("head * x.head_stride", "head * head_dim"),
-        slow("row_at(x.in, token.batch,", "row_at(x.in, 0,"),
+        slow("row_start(x.in, token.batch,", "row_start(x.in, 0,"),
         slow("token.batch * settings->batch_step]", "token.batch]"),
         slow("(1.0f / head_dim) + eps", "(1.0f / head_dim)"),
         slow("lane_mask < lanes", "lane_mask < lanes / 2"),
