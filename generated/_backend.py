@@ -11,7 +11,7 @@ import mlx.core as mx
 from ._call import Arrays, Call, Variant
 from ._plain import norm_scale, rotate_plainly
 
-STAMP = "83acd96e78e9"
+STAMP = "8a88032614af"
 
 MLX_VERSION = tuple(map(int, re.findall(r"\d+", cast(Any, mx).__version__)[:3]))
 
@@ -35,10 +35,6 @@ class Backend(abc.ABC):
     def rows(self, offset: int, seq: int) -> Arrays:
         """What `forward` would like looked up ahead, for all calls at this offset."""
         return ()
-
-    def is_worth_a_replay(self, x: mx.array, has_norm: bool) -> bool:
-        """For all calls whose first input has the shape of `x`."""
-        return True
 
     def rotate(self, call: Call) -> Arrays:
         """`forward`, with the rules of the plain form, its equal."""

@@ -2,7 +2,9 @@
 # Shared by the variants in this folder. Rebuild: ropegen build
 """The rotation of a head on a CPU, for each layout.
 
-`rows` is what `prepare` makes of `cos + i sin`, shaped to broadcast over the heads.
+Both layouts compute `a * first + b * second`, which a replay fuses into one loop. `a`
+and `b` come from the input. `first` and `second` are the call's rows, and broadcast over
+the heads.
 """
 
 import abc
@@ -10,56 +12,73 @@ import abc
 import mlx.core as mx
 
 from ._call import Arrays
-from ._cpu_loops import fused, is_slow_cast, narrow, widen
+from ._cpu_loops import (
+    HUGE,
+    LARGE,
+    UP,
+    as_words,
+    fused,
+    is_slow_cast,
+    narrow,
+    unpack,
+    widen,
+)
 
-STAMP = "d3cc1bdd8404"
-
-# In elements. From here on, a faster inner loop is worth a few more operations.
-_LARGE = 2**14
+STAMP = "ddc2771f70bd"
 
 _ONE = mx.array(1.0)
 
 
 class Layout(abc.ABC):
     def __init__(self, head_dim: int, pairs: int, is_fused: bool) -> None:
-        self._pairs, self._is_partial = pairs, 2 * pairs < head_dim
-        self.is_fused = is_fused
+        self._head_dim, self._pairs, self.is_fused = head_dim, pairs, is_fused
 
-    def prepare(self, turns: mx.array, *cos_sin: mx.array) -> Arrays:
-        """`turns`, then whatever makes a loop quicker if it is computed ahead.
+    @abc.abstractmethod
+    def rows(self, turns: mx.array, *cos_sin: mx.array) -> Arrays:
+        """`first`, `second` and any extras, from `cos + i sin` for each pair.
 
         Its real and imaginary parts are quicker to read, where they are at hand.
         """
-        return [turns]
-
-    def with_gain(self, rows: Arrays, gain: float, is_reversed: bool) -> Arrays:
-        if gain == 1 and not is_reversed:
-            return rows
-        turns = rows[0].conj() if is_reversed else rows[0]
-        if gain != 1:
-            turns = (turns.view(mx.float32) * gain).view(mx.complex64)
-        return self.prepare(turns)
-
-    def apply(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
-        """Rotate `x`, and round it once, to the dtype of `like`."""
-        head = x[..., : 2 * self._pairs] if self._is_partial else x
-        if self.is_fused:
-            turned = self._turn(head, rows, like)
-        else:
-            turned = self._turn_unfused(head, rows).astype(like.dtype)
-        if not self._is_partial:
-            return turned
-        output = mx.array(narrow(x, like.dtype))
-        output[..., : 2 * self._pairs] = turned
-        return output
 
     @abc.abstractmethod
-    def _turn(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
+    def reversed_rows(self, first: mx.array, second: mx.array) -> Arrays:
+        """`first` and `second` for the opposite angles."""
+
+    @abc.abstractmethod
+    def wide_rows(self, cos: mx.array, sin: mx.array, is_reversed: bool) -> Arrays:
+        """`first` and `second`, from float32 tables with an entry for each column."""
+
+    @abc.abstractmethod
+    def _operands(self, x: mx.array, first: mx.array) -> Arrays:
+        """`a` and `b`."""
+
+    def is_direct(self, x: mx.array, rows: Arrays) -> bool:
+        """Whether `apply` needs no temporary copy of `x`."""
+        return self.is_fused and not is_slow_cast(x.dtype, x.size)
+
+    def apply(self, x: mx.array, rows: Arrays, dtype: mx.Dtype) -> mx.array:
+        """Rotate `x`, and round it once, to `dtype`."""
+        if self._head_dim == 2 * self._pairs:
+            return self._turn(x, rows, dtype)
+        turned = self._turn(x[..., : 2 * self._pairs], rows, dtype)
+        turned, output = as_words(turned, narrow(x, dtype))
+        output[..., : turned.shape[-1]] = turned
+        return output.view(dtype)
+
+    def _turn(self, x: mx.array, rows: Arrays, dtype: mx.Dtype) -> mx.array:
         """`apply` for columns that all rotate."""
-
-    @abc.abstractmethod
-    def _turn_unfused(self, x: mx.array, rows: Arrays) -> mx.array:
-        """The same in float32, in the fewest passes over memory."""
+        first, second, *_ = rows
+        if not self.is_fused:
+            a, b = self._operands(x.astype(mx.float32), first)
+            return (a * first + b * second).astype(dtype).reshape(x.shape)
+        is_packed = is_slow_cast(x.dtype, x.size)
+        a, b = self._operands(unpack(x) if is_packed else x, first)
+        if is_packed or (x.size >= LARGE and a.dtype == dtype):
+            # With two more products, g++ judges full-width vectors worthwhile, and the
+            # loop is 35% quicker. `contiguous` keeps it from dropping a constant 1.
+            scale = mx.contiguous(UP if is_packed else _ONE)
+            a, b = a * scale, b * scale
+        return narrow(a * first + b * second, dtype).reshape(x.shape)
 
 
 class Half(Layout):
@@ -68,80 +87,85 @@ class Half(Layout):
     def __init__(self, head_dim: int, pairs: int, is_fused: bool) -> None:
         super().__init__(head_dim, pairs, is_fused)
         self._shares = _columns([0, 1, 0], pairs), _columns([-1, 0, 1], pairs)
-        # A tail of whole blocks, each as wide as a half, can pass through the same loop.
+        # A token's tail can pass through the same loop, if it is whole halves.
         blocks, leftover = divmod(head_dim, pairs)
-        self._has_block_tail = is_fused and self._is_partial and not leftover
-        if self._has_block_tail:
-            tail = [0] * (blocks - 2)
-            top, bottom = _columns([1, 0, *tail], pairs), _columns([0, 1, *tail], pairs)
-            is_tail = mx.array([[block > 1] * pairs for block in range(blocks)])
-            self._block_masks = top, bottom, is_tail
+        tail = [] if leftover else [0] * (blocks - 2)
+        self._token_shares = [
+            _columns([*s, *tail], pairs) for s in ([0, 1, 0], [-1, 0, 1])
+        ]
+        self._is_tail = mx.array([[False] * pairs] * 2 + [[True] * pairs for _ in tail])
 
-    def prepare(self, turns: mx.array, *cos_sin: mx.array) -> Arrays:
+    def rows(self, turns: mx.array, *cos_sin: mx.array) -> Arrays:
         # The rows [-sin, cos, sin] hold both factors. One token's own axis can hold them.
         parts = cos_sin or [turns]
         if turns.shape[2] > 1:
-            parts = [mx.expand_dims(part, -2) for part in parts]
-        waves = _waves(*self._shares, *parts)
-        return [turns, waves[..., 1:, :], waves[..., :2, :]]
+            waves = _waves(*self._shares, *(mx.expand_dims(p, -2) for p in parts))
+        else:
+            waves = _waves(*self._token_shares, *parts)
+        rows = [waves[..., 1:3, :], waves[..., :2, :]]
+        if waves.shape[-2] > 3:  # The same two again, with rows for the tail.
+            rows += [waves[..., 1:, :], waves[..., :-1, :]]
+        return rows
 
-    def with_gain(self, rows: Arrays, gain: float, is_reversed: bool) -> Arrays:
-        if gain != 1 or not is_reversed:
-            return super().with_gain(rows, gain, is_reversed)
-        return [rows[0].conj(), rows[2][..., ::-1, :], rows[1][..., ::-1, :]]
+    def reversed_rows(self, first: mx.array, second: mx.array) -> Arrays:
+        return [second[..., ::-1, :], first[..., ::-1, :]]
 
-    def apply(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
-        if not self._has_block_tail or x.size >= _LARGE:
-            return super().apply(x, rows, like)
-        blocks = x.reshape(*x.shape[: rows[1].ndim - 2], -1, self._pairs)
+    def wide_rows(self, cos: mx.array, sin: mx.array, is_reversed: bool) -> Arrays:
+        shape = (*cos.shape[: 3 if cos.shape[2] > 1 else 2], 2, self._pairs)
+        cos, sin = cos.reshape(shape), sin.reshape(shape)
+        sin = -sin[..., ::-1, :] if is_reversed else sin
+        is_top = mx.array([[True], [False]])
+        return [mx.where(is_top, cos, sin), mx.where(is_top, -sin, cos)]
+
+    def _operands(self, x: mx.array, first: mx.array) -> Arrays:
+        return [*mx.split(x if first.ndim == 4 else mx.expand_dims(x, -2), 2, -1)]
+
+    def apply(self, x: mx.array, rows: Arrays, dtype: mx.Dtype) -> mx.array:
+        if not (self.is_fused and rows[2:]) or x.size >= LARGE:
+            return super().apply(x, rows, dtype)
+        blocks = x.reshape(*x.shape[:2], -1, self._pairs)
         a, b, _ = mx.split(blocks, (1, 2), -2)
-        turns = rows[0] if blocks.ndim == 4 else mx.expand_dims(rows[0], -2)
-        mixed = _mix_blocks(a, b, turns, *self._block_masks, blocks, like)
-        return mixed.reshape(x.shape)
-
-    def _turn(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
-        shape, size, dtype = x.shape, x.size, like.dtype
-        # A fused loop is slow to read 16-bit floats, and to write float16 too.
-        if is_slow_cast(dtype, size):
-            x = like = widen(x)
-        elif size >= _LARGE:
-            x = widen(x)
-        a, b = _halves(x, rows)
-        # A replay would take `_ONE` itself for a constant, which g++ then drops.
-        one = mx.contiguous(_ONE) if size >= _LARGE else _ONE
-        return narrow(_mix(a, b, rows[1], rows[2], one, like), dtype).reshape(shape)
-
-    def _turn_unfused(self, x: mx.array, rows: Arrays) -> mx.array:
-        a, b = _halves(x.astype(mx.float32), rows)
-        return (a * rows[1] + b * rows[2]).reshape(x.shape)
+        mixed = (a * rows[2] + b * rows[3]).astype(dtype)
+        return mx.where(self._is_tail, blocks.astype(dtype), mixed).reshape(x.shape)
 
 
 class Interleaved(Layout):
-    """Neighbouring columns already lie in memory as complex numbers."""
+    """A pair `[x, y]` becomes `[x, y] * [cos, cos] + [y, x] * [-sin, sin]`."""
 
-    def with_gain(self, rows: Arrays, gain: float, is_reversed: bool) -> Arrays:
-        (turns,) = super().with_gain(rows, gain, is_reversed)
-        if self.is_fused:
-            return [turns]
-        cos, sin = turns.real, turns.imag
-        return [
-            turns,
-            *(mx.stack(p, -1).flatten(-2) for p in ([cos, cos], [-sin, sin])),
-        ]
+    def rows(self, turns: mx.array, *cos_sin: mx.array) -> Arrays:
+        bits = turns.view(mx.uint64)
+        return [_cosines(bits).view(mx.float32), _sines(bits).view(mx.float32), turns]
 
-    def _turn(self, x: mx.array, rows: Arrays, like: mx.array) -> mx.array:
-        turned = _multiply(widen(x).view(mx.complex64), rows[0])
-        return narrow(turned.view(mx.float32), like.dtype)
+    def reversed_rows(self, first: mx.array, second: mx.array) -> Arrays:
+        return [first, -second]
 
-    def _turn_unfused(self, x: mx.array, rows: Arrays) -> mx.array:
-        # MLX's own complex product is slow, and so is a copy with a step of two.
+    def wide_rows(self, cos: mx.array, sin: mx.array, is_reversed: bool) -> Arrays:
+        sin = sin * mx.array([-1.0, 1.0] * self._pairs)
+        return [cos, _partners(sin) if is_reversed else sin]
+
+    def _operands(self, x: mx.array, first: mx.array) -> Arrays:
         x = x.astype(mx.float32)
-        both = x.view(mx.uint64)
-        return x * rows[1] + (both << 32 | both >> 32).view(mx.float32) * rows[2]
+        return x, _partners(x)
+
+    def _turn(self, x: mx.array, rows: Arrays, dtype: mx.Dtype) -> mx.array:
+        if not (rows[2:] and (self.is_fused or x.size >= HUGE)):
+            return super()._turn(x, rows, dtype)
+        # The pairs lie in memory as complex numbers, so one pass can work in place. MLX's
+        # own product is slow, and it fuses no lone operation: hence the two conjugates.
+        turned = widen(x).view(mx.complex64).conj().conj() * rows[2]
+        return narrow(turned.view(mx.float32), dtype)
+
+    def is_direct(self, x: mx.array, rows: Arrays) -> bool:
+        return x.dtype == mx.float32 and len(rows) > 2
 
 
-def _halves(x: mx.array, rows: Arrays) -> list[mx.array]:
-    return [*mx.split(x if rows[1].ndim == 4 else mx.expand_dims(x, -2), 2, -1)]
+def _partners(x: mx.array) -> mx.array:
+    """A float32 `x` with neighbours swapped."""
+    if x.size >= LARGE:  # A copy with a step of two is slow.
+        bits = x.view(mx.uint64)
+        return (bits << 32 | bits >> 32).view(mx.float32)
+    even, odd = mx.split(mx.unflatten(x, -1, (-1, 2)), 2, -1)
+    return mx.concatenate([odd, even], -1).flatten(-2)
 
 
 def _columns(values: list[int], pairs: int) -> mx.array:
@@ -150,40 +174,18 @@ def _columns(values: list[int], pairs: int) -> mx.array:
 
 
 @fused
+def _cosines(bits: mx.array) -> mx.array:
+    """The bits of `[cos, cos]`, from those of `[cos, sin]`."""
+    return (bits << 32) | (bits << 32 >> 32)
+
+
+@fused
+def _sines(bits: mx.array) -> mx.array:
+    """The bits of `[-sin, sin]`, likewise."""
+    return ((bits >> 32) ^ 2**31) | (bits >> 32 << 32)
+
+
+@fused
 def _waves(of_cos: mx.array, of_sin: mx.array, *parts: mx.array) -> mx.array:
     cos, sin = parts if parts[1:] else (parts[0].real, parts[0].imag)
     return cos * of_cos + sin * of_sin
-
-
-@fused
-def _mix(
-    a: mx.array,
-    b: mx.array,
-    first: mx.array,
-    second: mx.array,
-    one: mx.array,
-    like: mx.array,
-) -> mx.array:
-    # With one more multiplication, g++ judges full-width vectors worthwhile: 30% quicker.
-    return ((a * first + b * second) * one).astype(like.dtype)
-
-
-@fused
-def _mix_blocks(
-    a: mx.array,
-    b: mx.array,
-    turns: mx.array,
-    top: mx.array,
-    bottom: mx.array,
-    is_tail: mx.array,
-    blocks: mx.array,
-    like: mx.array,
-) -> mx.array:
-    cos, sin = turns.real, turns.imag
-    mixed = a * (cos * top + sin * bottom) + b * (cos * bottom - sin * top)
-    return mx.where(is_tail, blocks.astype(like.dtype), mixed.astype(like.dtype))
-
-
-@fused
-def _multiply(pairs: mx.array, turns: mx.array) -> mx.array:
-    return pairs * turns

@@ -7,23 +7,23 @@
 import base64
 import importlib
 
-STAMP = "51a4783301b2"
+STAMP = "d38a9b69c5ea"
 
 # The shared files that were verified with these numbers, and the stamp of each.
 SHARED = {
     "_arguments": "7fcd82efef77",
-    "_backend": "83acd96e78e9",
+    "_backend": "8a88032614af",
     "_call": "d4732546af04",
-    "_cpu": "feaf8245f6d3",
-    "_cpu_layouts": "d3cc1bdd8404",
-    "_cpu_loops": "24c4a81d4e63",
-    "_cpu_norm": "cf2fffaf5440",
+    "_cpu": "fa2b020fabc4",
+    "_cpu_layouts": "ddc2771f70bd",
+    "_cpu_loops": "2f97d547844f",
+    "_cpu_norm": "3eb587cfb4fd",
     "_cpu_rows": "5f06afaa0e77",
     "_kernel": "ac7805d9f9a3",
     "_modules": "71ecf9c0b84b",
     "_plain": "3127c0dd234c",
     "_replay": "2d44bb17f44d",
-    "_rotation": "44ca2696daa5",
+    "_rotation": "b68bd07c355a",
 }
 try:
     for _file, _stamp in SHARED.items():

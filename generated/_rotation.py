@@ -17,7 +17,7 @@ from ._call import Call, Offsets, Place, Positions, Rotate, Tables, Variant
 from ._plain import rotate_plainly
 from ._replay import Inputs, replayed
 
-STAMP = "44ca2696daa5"
+STAMP = "b68bd07c355a"
 
 # MLX keeps a function's traces for as long as it lives, so all are dropped at this many.
 _MAX_PLANS = 256
@@ -136,8 +136,6 @@ class Rotation:
 
         if backend is None:
             return _Plan(using(functools.partial(rotate_plainly, self.variant)), place)
-        if not backend.is_worth_a_replay(xs[0], request.has_norm):
-            return _Plan(using(backend.rotate), place)
         return _Plan(replayed(using(backend.forward), using(backend.rotate)), place)
 
     def _backend(self, name: str | None) -> Backend | None:

@@ -90,7 +90,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "ca8cbc713c54":
+if _data.STAMP != "c2ec6beda898":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

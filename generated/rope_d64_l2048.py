@@ -81,7 +81,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "1958482494a2":
+if _data.STAMP != "f04cd08feecb":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

@@ -34,10 +34,6 @@ class Backend(abc.ABC):
         """What `forward` would like looked up ahead, for all calls at this offset."""
         return ()
 
-    def is_worth_a_replay(self, x: mx.array, has_norm: bool) -> bool:
-        """For all calls whose first input has the shape of `x`."""
-        return True
-
     def rotate(self, call: Call) -> Arrays:
         """`forward`, with the rules of the plain form, its equal."""
         count, first_place = len(call.xs), len(call.xs) + len(call.weights)

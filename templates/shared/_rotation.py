@@ -134,8 +134,6 @@ class Rotation:
 
         if backend is None:
             return _Plan(using(functools.partial(rotate_plainly, self.variant)), place)
-        if not backend.is_worth_a_replay(xs[0], request.has_norm):
-            return _Plan(using(backend.rotate), place)
         return _Plan(replayed(using(backend.forward), using(backend.rotate)), place)
 
     def _backend(self, name: str | None) -> Backend | None:

@@ -1,7 +1,9 @@
 """The generated functions' results."""
 
 import itertools
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
@@ -55,10 +57,13 @@ def test_each_size_of_input_on_a_cpu(variants, name, dtype, size, seq, is_fused)
         "offset": mx.array([-5, 900]),
         "weights": (draw(dim, dtype=dtype), draw(dim, seed=1)),
     }
+    wide = tuple(draw(2, seq, variant.ROTARY_DIM, dtype=dtype))
     with running("cpu", is_fused):
         for _ in range(1 + is_fused):
             check(variant, "cpu", "rope_qk", q, k, offset=900)
             check(variant, "cpu", "norm_rope_qk", q, k, **norm)
+            for entry in ("rope_qk", "gradient"):
+                check(variant, "cpu", entry, q, k, cos_sin=wide)
 
 
 @pytest.mark.slow
@@ -247,7 +252,24 @@ def test_memory_does_not_grow_with_positions_lengths_or_batches(variants):
     assert mx.get_active_memory() - before < 15e6
 
 
-@pytest.mark.parametrize("how", ["unfused", slow("fused"), slow("replayed")])
+def test_a_short_lived_thread_is_given_no_second_stream(variants):
+    # MLX numbers its streams in turn, and never ends the thread of one.
+    def streams_made_by(work):
+        def count():
+            return int(re.findall(r"\d+", repr(mx.new_stream(mx.cpu)))[-1])
+
+        before = count()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(lambda: mx.eval(work())).result()
+        return count() - before
+
+    x, rope_qk = draw(1, 8, 300, 128), variants("long").rope_qk
+    with running("cpu"):
+        ours = streams_made_by(lambda: rope_qk(x, x, backend="cpu"))
+        assert ours == streams_made_by(lambda: x * 2)
+
+
+@pytest.mark.parametrize("how", ["unfused", slow("replayed")])
 def test_quick_float16_casts_give_mlxs_own_bits(variants, how):
     casts, wrap = variants("_cpu_loops"), (
         mx.compile if how == "replayed" else lambda f: f
