@@ -12,7 +12,8 @@ from unittest import mock
 
 import mlx.core as mx
 
-from ropegen.verify.host.dispatch import launches, metal_dispatch, with_metal_graphs
+from ropegen.bench.copies import dispatch_count
+from ropegen.verify.host.dispatch import metal_dispatch, with_metal_graphs
 from ropegen.verify.host.emulator import uncompiled
 
 Q_HEADS, K_HEADS = 32, 8
@@ -34,6 +35,7 @@ class HostCost:
     microseconds: float
     # Of MLX's own call of the same kernel on the same arrays, with no checks or rules.
     bare_microseconds: float
+    # With the copies that MLX makes of an input.
     launches: int
     bindings: int
     threads: int
@@ -41,6 +43,7 @@ class HostCost:
 
 def host_costs(variant: Any) -> list[HostCost]:
     """For one token, of a variant whose `metal` backend has not been used yet."""
+    pairs = itertools.product(_entries(variant).items(), OFFSETS)
     define, seen = mx.fast.metal_kernel, []
 
     def recording(**definition: Any) -> Any:
@@ -50,21 +53,20 @@ def host_costs(variant: Any) -> list[HostCost]:
 
         return launch
 
-    costs = []
-    for (entry, call), form in itertools.product(_entries(variant).items(), OFFSETS):
+    def cost(entry: str, call: Timed, form: str) -> HostCost:
         offsets = [OFFSETS[form](step % variant.MAX_LEN) for step in range(STEPS)]
+        once = functools.partial(call, offsets[0])
         with mock.patch.object(mx.fast, "metal_kernel", recording), uncompiled():
-            count = len(launches(call, offsets[0]))
+            with_metal_graphs(once)
         definition, arguments = seen[-1]
         bare = _bare_launch(define(**definition), **arguments)
         times = with_metal_graphs(functools.partial(_time, [call, bare], offsets))
         dispatch = metal_dispatch(definition, arguments)
         bindings = sum(p.is_buffer for p in dispatch.source.parameters)
-        threads = math.prod(dispatch.grid)
-        costs.append(
-            HostCost(entry, form, times[0], times[1], count, bindings, threads)
-        )
-    return costs
+        count, threads = dispatch_count(lambda: once), math.prod(dispatch.grid)
+        return HostCost(entry, form, times[0], times[1], count, bindings, threads)
+
+    return [cost(entry, call, form) for (entry, call), form in pairs]
 
 
 def _entries(variant: Any) -> dict[str, Timed]:

@@ -1,5 +1,6 @@
 """Finds where a fused call would slow a model down: in decoding, or in prefill."""
 
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -22,6 +23,7 @@ def time_phases(variant: Any, spec: Spec, source: str, norm: bool) -> dict[str, 
     """Our time over stock's, for each phase in which ours is clearly slower."""
     slower = {}
     for phase, workload in {"decode": DECODE, "prefill": PREFILL}.items():
+        workload = replace(workload, seq=min(workload.seq, spec.position_limit))
         q, k, weight = text_inputs(workload, spec.head_dim, mx.bfloat16)
         ours, stock = _rivals(variant, spec, source, workload.seq, weight, norm)
         calls = {OURS: ours, "stock": normed(stock, weight) if norm else stock}

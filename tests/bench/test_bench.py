@@ -6,11 +6,12 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from support import SPECS, assert_close, draw
+from support import DYNAMIC, SPECS, assert_close, draw, render
 
-from ropegen.bench import host, matrix, measure
+from ropegen.bench import host, matrix, measure, phases
 from ropegen.cli.bench import ENTRIES
 from ropegen.config.spec import Spec
+from ropegen.emit.loader import scratch_package
 from ropegen.errors import VerificationError
 from ropegen.verify.host.emulator import uncompiled
 
@@ -86,3 +87,28 @@ def test_the_full_matrix_gives_each_entry_every_workload_and_dtype():
         own = [c for c in cells if c.entry == entry and c.workload.where != "tables"]
         assert {cell.workload for cell in own} == set(matrix.WORKLOADS)
         assert {cell.dtype for cell in own} == set(matrix.DTYPES)
+
+
+@pytest.mark.parametrize("source", ["offset", "positions", "tables"])
+@pytest.mark.parametrize("name", ["short", "mrope"])
+def test_both_sides_of_a_phase_compute_the_same_thing(name, source, monkeypatch):
+    def compare(calls, inputs, at, *_, **__):
+        where = next(at)
+        for ours, stock in zip(
+            *(c(*inputs, where) for c in calls.values()), strict=True
+        ):
+            assert_close(ours, stock, 0.05)
+        is_decode = inputs[0].shape[2] == 1
+        return {
+            "ropegen": [3, 2, 2, 1] if is_decode else [9, 1, 1, 9],
+            "stock": [1] * 4,
+        }
+
+    monkeypatch.setattr(phases, "timed_rounds", compare)
+    # Its positions end before a prefill's would.
+    scaling = {**DYNAMIC, "original_max_position_embeddings": 32}
+    short = {"head_dim": 16, "rotary_dim": 8, "max_len": 64, "scaling": scaling}
+    keys = {**SPECS, "short": short}[name]
+    with scratch_package(render({name: keys}, [])) as load, uncompiled():
+        slower = phases.time_phases(load(name), Spec(**keys), source, norm=True)
+    assert slower == {"decode": 2}
