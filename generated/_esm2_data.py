@@ -7,14 +7,14 @@
 import base64
 import importlib
 
-STAMP = "c2ec6beda898"
+STAMP = "a492ff22b9c7"
 
 # The shared files that were verified with these numbers, and the stamp of each.
 SHARED = {
     "_arguments": "7fcd82efef77",
     "_backend": "8a88032614af",
     "_call": "d4732546af04",
-    "_cpu": "fa2b020fabc4",
+    "_cpu": "48cb11c87533",
     "_cpu_layouts": "ddc2771f70bd",
     "_cpu_loops": "2f97d547844f",
     "_cpu_norm": "3eb587cfb4fd",

@@ -7,14 +7,14 @@
 import base64
 import importlib
 
-STAMP = "a6f277a05693"
+STAMP = "86191bb91ce4"
 
 # The shared files that were verified with these numbers, and the stamp of each.
 SHARED = {
     "_arguments": "7fcd82efef77",
     "_backend": "8a88032614af",
     "_call": "d4732546af04",
-    "_cpu": "fa2b020fabc4",
+    "_cpu": "48cb11c87533",
     "_cpu_layouts": "ddc2771f70bd",
     "_cpu_loops": "2f97d547844f",
     "_cpu_norm": "3eb587cfb4fd",

@@ -82,7 +82,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "ae3d314a29ac":
+if _data.STAMP != "1861af748fff":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

@@ -129,13 +129,13 @@ class Cpu(_Loops):
             # Here, so that the gradient finds them ready.
             rows = self._finder.find(opaque(call).place, call.xs[0].shape[2])
             call = call._replace(rows=rows)
-        if not is_traced(*call.xs, *call.weights, *call.place):
+        is_place_traced = is_traced(*call.place)
+        if not (is_place_traced or is_traced(*call.xs, *call.weights)):
             return super().rotate(call)
-        is_linear = not call.weights and mx.issubdtype(call.place[0].dtype, mx.integer)
-        if is_linear and all(x.size < LARGE for x in call.xs):
-            # Any transform can follow the small forms, and rules would cost more Python.
-            return self._traced.forward(call)
-        return self._traced.rotate(call)
+        if is_place_traced or call.weights or any(x.size >= LARGE for x in call.xs):
+            return self._traced.rotate(call)
+        # Any transform can follow x through the small forms, and rules cost more Python.
+        return self._traced.forward(call)
 
     def pull_back(self, call: Call, seeds: Arrays) -> Arrays:
         return self._traced.pull_back(call, seeds)
