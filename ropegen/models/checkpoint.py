@@ -156,8 +156,6 @@ def _read(part: Part, entries: list[Entry], ports: Ports, request: Request) -> R
             "table yourself, with axes_dims"
         )
     try:
-        if record.is_remote:
-            return from_flags.read(part, entries, request, "its file says too little")
         return ports.read()
     except NotBuilt as reason:
         return from_flags.read(part, entries, request, str(reason))

@@ -8,7 +8,6 @@ import pytest
 from adding import LLAMA, add_keys, added, offered, refusal, run_add, variants_in
 
 from ropegen.config.spec import Spec
-from ropegen.models.keys.transformers_config import config_class
 
 PLAIN = {"head_dim": 16, "max_len": 512, "base": 50000}
 TRAINED = "original_max_position_embeddings"
@@ -245,6 +244,14 @@ def test_an_ambiguous_file_is_refused(keys, named, tmp_path):
             {"rope_scaling": {"type": "proportional"}, "partial_rotary_factor": 0.5},
             {"scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
         ),
+        (
+            {
+                "model_type": "x",
+                "rope_interleave": False,
+                "rope_scaling": {"type": "proportional", "partial_rotary_factor": 0.5},
+            },
+            {"scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
+        ),
         ({"rope_scaling": LLAMA3}, {"scaling": LLAMA3, "max_len": 2048}),
         (
             {"rope_scaling": LLAMA3 | {TRAINED: 256}},
@@ -281,8 +288,7 @@ def test_lfm3s_factor_stops_the_slow_pairs(share, tmp_path):
         "rope_parameters": {"full_attention": block},
     }
     scaling = {"rope_type": "proportional", "partial_rotary_factor": share}
-    flags = [] if config_class("lfm3") else LAYOUT
-    assert added(tmp_path, keys, *flags)["m"].to_table() == table(scaling=scaling)
+    assert added(tmp_path, keys)["m"].to_table() == table(scaling=scaling)
 
 
 @pytest.mark.parametrize("model_type", ["gte", "new"])

@@ -136,10 +136,11 @@ def test_max_len_past_the_context_extends_nothing(tmp_path):
 
 
 def test_an_ordinary_file_is_read_without_a_port():
+    keys = LLAMA | {"rope_scaling": YARN, "rope_interleaved": False, "use_mrope": False}
     script = (
         "import sys; sys.modules['torch'] = None\n"
         "from ropegen.models.checkpoint import read_checkpoint\n"
-        f"read_checkpoint({LLAMA | {'rope_scaling': YARN, 'rope_interleaved': False}})\n"
+        f"read_checkpoint({keys})\n"
         "assert not sys.modules.keys() & {'mlx_lm', 'mlx_vlm'}"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -27,6 +27,8 @@ from ropegen.ports.libraries import title
 Layers = list[LayerRope | None]
 # A later meaning builds on an earlier one.
 ORDER = ("slice", "local_base", "base", "scaling")
+# What a key of each meaning may change without contradicting the key that set it.
+REFINED = {"detail": {"scaling"}, "share": {"scaling"}, "layer_bases": {"base"}}
 
 
 @dataclass
@@ -209,9 +211,11 @@ class Evidence:
             if after is None:
                 continue
             changed = [k for k, new in after.values.items() if new != before.values[k]]
-            rivals = [before.origins.get(name) for name in changed if name != "axes"]
-            if any(rivals) and entry.meaning not in ("detail", "layer_bases"):
-                raise self._rivalry(next(filter(None, rivals)), entry)
+            rivals = before.origins.keys() & set(changed) - REFINED.get(
+                entry.meaning, set()
+            )
+            if rivals := rivals - {"axes"}:
+                raise self._rivalry(before.origins[min(rivals)], entry)
             after = after.with_origin(entry.origin, *changed)
             accepted.append(self._credited(entry, after))
         if not accepted:

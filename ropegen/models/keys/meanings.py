@@ -50,7 +50,8 @@ def is_satisfied(entry: Entry, layer: LayerRope, record: ModelType) -> bool:
         factor = layer.scaling.get("factor")
         is_same = entry.stated.get("factor", factor) == factor
         return is_for(entry, layer) and layer.kind != "default" and is_same
-    changed = entry.meaning != "unknown" and applied(entry, layer, record)
+    is_known = entry.meaning == "detail" or has_meaning(entry)
+    changed = is_known and applied(entry, layer, record)
     return is_for(entry, layer) and bool(changed and changed.values == layer.values)
 
 

@@ -47,7 +47,13 @@ class Part:
     def is_vision_tower(self) -> bool:
         """By its name, or by what transformers says of its type."""
         rope_type = getattr(config_class(self.model_type), "default_rope_type", None)
-        return rope_type == "axial" or self.key.startswith(("vision", "visual"))
+        has_text = self.keys.keys() & {"vocab_size", *TEXT_KEYS}
+        is_named = str(self.model_type).endswith("_vision") and not has_text
+        return (
+            rope_type == "axial"
+            or is_named
+            or self.key.startswith(("vision", "visual"))
+        )
 
     def as_type(self, model_type: str) -> "Part":
         return replace(self, model_type=model_type, attribute=None)

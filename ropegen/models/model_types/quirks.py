@@ -87,6 +87,8 @@ def static_ntk(spec: Spec, layer: LayerRope, request: Request) -> Keys:
 
 
 def turns_backwards(spec: Spec, layer: LayerRope, request: Request) -> Keys:
+    if layer.ladder:  # A port was measured, so these are its own frequencies.
+        return {}
     if spec.position_limit < POSITION_LIMIT:
         raise request.refusal(
             "rope_type: this model turns its pairs backwards, and no variant does "

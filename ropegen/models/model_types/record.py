@@ -66,8 +66,8 @@ class ModelType:
     spec_changes: Callable[[Spec, LayerRope, Request], Keys] = lambda *_: {}
 
     has_rope: bool = True
-    # Whether only the model's own code defines it, which reads the usual keys.
-    is_remote: bool = False
+    # Whether this record and the file are enough, where no installed library knows it.
+    file_suffices: bool = False
     is_vision_tower: bool = False
     diffusion: Diffusion | None = None
     # Why no file can give its rotation as a variant.

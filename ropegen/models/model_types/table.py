@@ -15,7 +15,6 @@ PARTIAL = HALF.but(width_key="partial_rotary_factor")
 MLA = INTERLEAVED.but(
     width_key="qk_rope_head_dim", scales_softmax=True, own_keys="mscale mscale_all_dim"
 )
-GTE = HALF.but(reads="ntk", spec_changes=quirks.static_ntk)
 GLM_VISION = PARTIAL.but(axes="chunked", sections=(8, 12, 12))
 TOWER = HALF.but(is_vision_tower=True, spec_changes=quirks.halves_as_axes)
 
@@ -59,11 +58,17 @@ _RECORDS = {
     "roformer": INTERLEAVED.but(fixed_base=10000.0),
     # Types with keys or ways of their own.
     "dbrx": HALF.but(own_keys="rope_theta"),
-    "gpt_neox gpt_neox_japanese": PARTIAL.but(own_keys="partial_rotary_factor"),
-    "gte": GTE,
+    "gpt_neox gpt_neox_japanese": PARTIAL.but(
+        own_keys="partial_rotary_factor rotary_pct"
+    ),
+    "gte new": HALF.but(
+        reads="ntk", spec_changes=quirks.static_ntk, file_suffices=True
+    ),
     "hunyuan_v1_dense hunyuan_v1_moe": HALF.but(reads="alpha attention_head_dim"),
     "jina_embeddings_v3": HALF.but(own_keys="rotary_emb_base"),
-    "lfm3": HALF.but(own_keys="partial_rotary_factor", stops_slow_pairs=True),
+    "lfm3": HALF.but(
+        own_keys="partial_rotary_factor", stops_slow_pairs=True, file_suffices=True
+    ),
     "llama mistral qwen2": HALF.but(own_keys="rope_traditional"),
     "mimo_v2_flash": PARTIAL.but(
         default_share=0.334, own_keys="rope_theta swa_rope_theta partial_rotary_factor"
@@ -81,11 +86,10 @@ _RECORDS = {
     "phimoe": HALF.but(
         reads="short_mscale long_mscale", spec_changes=quirks.longrope_alone
     ),
-    # Types that transformers does not know. "new" is GTE's first name.
-    "hunyuan": HALF.but(is_remote=True),
-    "new": GTE.but(is_remote=True),
+    # Types that transformers does not know.
+    "hunyuan": HALF.but(file_suffices=True),
     "qwen": ModelType().but(own_keys="rotary_emb_base rotary_pct use_dynamic_ntk"),
-    "talkie": HALF.but(is_remote=True, spec_changes=quirks.turns_backwards),
+    "talkie": HALF.but(file_suffices=True, spec_changes=quirks.turns_backwards),
     # Multi-head latent attention.
     "bailing_hybrid glm_moe_dsa hy_v4": MLA,
     "axk1 deepseek_v3 glm4_moe_lite mistral4 sarvam_mla youtu": MLA.but(

@@ -26,7 +26,7 @@ def read(part: Part, entries: list[Entry], request: Request, why: str) -> Readin
     )
     head_dim = flags.head_dim or stated.get("slice") or head_dim
     head_dim = head_dim or (width and heads and width // heads)
-    layout = part.record.layout if part.record.is_remote else None
+    layout = part.record.layout if part.record.file_suffices else None
     needed = (
         [] if layout or stated.keys() & {"is_interleaved", "is_half"} else ["layout"]
     )

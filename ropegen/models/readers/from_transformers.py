@@ -105,7 +105,12 @@ def _layer(
     if record.rotates_slice:
         head_dim = count("qk_rope_head_dim") or head_dim
     if not head_dim:
-        head_dim = count("hidden_size", Count) // count("num_attention_heads", Count)
+        heads = (
+            "num_attention_heads"
+            if hasattr(config, "num_attention_heads")
+            else "num_heads"
+        )
+        head_dim = count("hidden_size", Count) // count(heads, Count)
     scaling = (
         {}
         if table.get("rope_type") == "axial" and record.is_vision_tower
