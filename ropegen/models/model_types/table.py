@@ -89,7 +89,7 @@ _RECORDS = {
     # Types that transformers does not know.
     "hunyuan": HALF.but(file_suffices=True),
     "qwen": ModelType().but(own_keys="rotary_emb_base rotary_pct use_dynamic_ntk"),
-    "talkie": HALF.but(file_suffices=True, spec_changes=quirks.turns_backwards),
+    "talkie": ModelType(spec_changes=quirks.turns_backwards),
     # Multi-head latent attention.
     "bailing_hybrid glm_moe_dsa hy_v4": MLA,
     "axk1 deepseek_v3 glm4_moe_lite mistral4 sarvam_mla youtu": MLA.but(
