@@ -19,6 +19,7 @@ from adding import LLAMA, added, refusal, run_add, variants_in
         ({"rope_theta": float("nan")}, "rope_theta"),
         ({"max_position_embeddings": 2**30}, "--max-len"),
         ({"num_hidden_layers": 1e12}, "num_hidden_layers"),
+        ({f"rope_{number}": 2 for number in range(501)}, "over 500"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor"),

@@ -122,6 +122,7 @@ def test_an_unread_key_changes_nothing_unless_asked(keys, changes, place, tmp_pa
     [
         *KEYS_OF_UNKNOWN_MEANING,
         ({"qk_rope_head_dim": 8}, "qk_rope_head_dim"),
+        ({"rotary_dim": -1}, "rotary_dim"),
         ({"position_embedding_type": "absolute"}, "position_embedding_type"),
         ({"rope_scaling": {"mrope_section": [4, 2, 2]}}, "rope_scaling.mrope_section"),
         ({"model_type": "llava", "text_config": LLAMA, "rope_theta": 7}, "rope_theta"),

@@ -110,6 +110,7 @@ def test_yarn_is_as_if_pasted_into_the_file(keys, tmp_path):
     [
         (LLAMA | {"rope_scaling": YARN}, 2),
         ({"_class_name": "FluxTransformer2DModel"}, 2),
+        (model("gemma3_text"), 2),
         (LLAMA, 1),
         (LLAMA, "nan"),
     ],

@@ -2,12 +2,14 @@
 
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool
 
 from ropegen.config.spec import Width
+from ropegen.errors import InputError
 from ropegen.models.keys import spellings as names
 from ropegen.models.keys.parts import Part, built_parts, is_wrapper
 from ropegen.models.keys.paths import KeyPath, Keys, dotted, walk
@@ -15,7 +17,10 @@ from ropegen.models.keys.transformers_config import declared_keys
 from ropegen.models.layers import Base, Count, Origin, Share
 from ropegen.models.request import Request
 
+# A port may have to be built for each.
+MAX_ENTRIES = 500
 AxesDims = Annotated[tuple[Width | Literal[0], ...], Field(min_length=1, max_length=8)]
+LayerBases = Annotated[list[Base | Literal[0]], Field(min_length=1)]
 # Each meaning's spellings, and the type of their values.
 MEANINGS: dict[str, tuple[tuple[str, ...], Any]] = {
     "base": (names.BASE, Base),
@@ -25,9 +30,7 @@ MEANINGS: dict[str, tuple[tuple[str, ...], Any]] = {
     "slice": (("qk_rope_head_dim",), Count),
     "is_interleaved": (names.IS_INTERLEAVED, StrictBool),
     "is_half": (names.IS_HALF, StrictBool),
-}
-LIST_MEANINGS: dict[str, tuple[tuple[str, ...], Any]] = {
-    "layer_bases": (("layer_rope_theta",), list[Base | Literal[0]]),
+    "layer_bases": (("layer_rope_theta",), LayerBases),
     "axes_dims": (names.AXES_DIMS, AxesDims),
 }
 
@@ -63,11 +66,10 @@ class Entry:
 def position_entries(part: Part, request: Request) -> list[Entry]:
     entries = list(_entries(part, part.keys, part.path, request))
     # Some types save their default base beside the table that holds the real one.
-    default = (*part.path, "rope_theta"), declared_keys(part.model_type).get(
-        "rope_theta"
-    )
+    default = declared_keys(part.model_type).get("rope_theta")
+    stale = Origin(dotted((*part.path, "rope_theta")), default)
     if sum(entry.meaning == "base" for entry in entries) > 1:
-        entries = [entry for entry in entries if (entry.path, entry.value) != default]
+        entries = [entry for entry in entries if entry.origin != stale]
     entries += _buried_entries(part)
     while part.is_text_model and part.wrapper:
         part = part.wrapper
@@ -75,20 +77,19 @@ def position_entries(part: Part, request: Request) -> list[Entry]:
         keys = {key: value for key, value in part.keys.items() if key not in used}
         found = _entries(part, keys, part.path, request)
         entries += [replace(entry, is_own=False) for entry in found]
+    if len(entries) > MAX_ENTRIES:
+        raise request.refusal(f"has over {MAX_ENTRIES} position keys; check the file")
     return entries
 
 
 def own_table(entries: list[Entry], part: Part) -> Keys:
     """The part's rope_scaling and rope_parameters as one table, less any by layer type."""
     table: Keys = {}
+    places = [(*part.path, name) for name in names.SCALING_TABLES]
     for entry in entries:
-        is_inside = entry.path[: len(part.path) + 1] in [
-            (*part.path, name) for name in names.SCALING_TABLES
-        ]
-        if is_inside and not entry.table:
-            table |= (
-                entry.stated if entry.meaning == "scaling" else {entry.key: entry.value}
-            )
+        if entry.path[: len(part.path) + 1] in places and not entry.table:
+            is_whole = entry.meaning == "scaling"
+            table |= entry.stated if is_whole else {entry.key: entry.value}
     return table
 
 
@@ -136,8 +137,8 @@ def _other_scaling(entry: Entry, keys: Keys) -> Keys:
 
 def _scaling(part: Part, found: list[Entry], request: Request) -> Iterator[Entry]:
     """The keys of one scaling, which a file may spread over several tables."""
-    aliases = names.SCALING_ALIASES | (
-        {"axial": "default"} if part.record.is_vision_tower else {}
+    aliases = (
+        names.TOWER_ALIASES if part.record.is_vision_tower else names.SCALING_ALIASES
     )
     kinds = [
         replace(entry, stated=aliases.get(str(entry.value), entry.value))
@@ -169,11 +170,12 @@ def _scaling(part: Part, found: list[Entry], request: Request) -> Iterator[Entry
 
 def _with_meaning(entry: Entry, request: Request) -> Entry:
     key, value = entry.key, entry.value
-    meanings = LIST_MEANINGS if isinstance(value, list) and value else MEANINGS
-    for meaning, (keys, annotation) in meanings.items():
-        if key in keys and value != []:
-            stated = request.checked(dotted(entry.path), value, annotation)
-            return replace(entry, meaning=meaning, stated=stated)
+    for meaning, (keys, annotation) in MEANINGS.items():
+        if key in keys:
+            # A value that does not fit is only a fault if some code reads it.
+            with suppress(InputError):
+                stated = request.checked(dotted(entry.path), value, annotation)
+                return replace(entry, meaning=meaning, stated=stated)
     if key in names.EMBEDDING_KIND and str(value) in names.KINDS_INTERLEAVE:
         stated = names.KINDS_INTERLEAVE[value]
         return replace(entry, meaning="is_interleaved", stated=stated)
@@ -189,15 +191,14 @@ def _with_meaning(entry: Entry, request: Request) -> Entry:
 def _buried_entries(part: Part) -> Iterator[Entry]:
     """Position keys in other tables, where nothing says which layers they are for."""
     read = (*built_parts(part.model_type), *names.ATTENTION_TABLES)
-    models = [
-        path[:-1] for path, _ in walk(part.keys) if path[1:][-1:] == ("model_type",)
-    ]
-    for path, value in walk(part.keys):
+    found = [(path, value) for path, value in walk(part.keys) if len(path) > 1]
+    models = {path[:-1] for path, _ in found if path[-1] == "model_type"}
+    for path, value in found:
         *tables, key = map(str, path)
-        is_elsewhere = any(path[: len(model)] == model for model in models) or any(
+        is_elsewhere = any(path[:end] in models for end in range(len(path))) or any(
             names.bears_on_positions(name) or names.OTHER_PART.search(name)
             for name in tables
         )
-        is_buried = tables and tables[0] not in read and not is_elsewhere
+        is_buried = tables[0] not in read and not is_elsewhere
         if is_buried and value is not None and names.bears_on_positions(key):
             yield Entry((*part.path, *path), value, is_own=False)

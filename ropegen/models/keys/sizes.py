@@ -38,14 +38,11 @@ def stated_size(part: Part, size: str, request: Request) -> int | None:
 
 def head_origin(part: Part, head_dim: int) -> Origin | None:
     """The keys that give heads of this width, if the file has any."""
-    for path, value in walk(part.keys, part.path):
-        names = ("head_dim", *SIZES["head_dim"])
-        if (
-            value == head_dim
-            and str(path[-1]).endswith(names)
-            and (path[len(part.path)] in (path[-1], "per_layer_config"))
-        ):
-            return Origin(dotted(path), value)
+    names = ("head_dim", *SIZES["head_dim"])
+    for path, value in walk(part.keys):
+        is_own = len(path) == 1 or path[0] == "per_layer_config"
+        if is_own and value == head_dim and path[-1].endswith(names):
+            return Origin(dotted(part.path + path), value)
     width, heads = (
         next((key for key in (size, *SIZES[size]) if part.keys.get(key)), None)
         for size in ("hidden_size", "num_attention_heads")

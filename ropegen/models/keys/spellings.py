@@ -34,6 +34,7 @@ SCALING_TABLES = ("rope_scaling", "rope_parameters")
 CONTEXT = "max_position_embeddings"
 TRAINED_LENGTH = "original_max_position_embeddings"
 SCALING_ALIASES = {"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn"}
+TOWER_ALIASES = {"axial": "default"}
 # Mistral's params.json has a `yarn` table, with names of its own.
 YARN_KEYS = {
     "beta": "beta_fast",

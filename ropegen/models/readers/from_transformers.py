@@ -39,15 +39,12 @@ def read(part: Part, entries: list[Entry], request: Request) -> Reading | None:
     for index in range(depth or 1):
         layer_type = layer_types.get(index, "")
         name = "" if "" in tables else record.table_of(layer_type)
-        has_attention = (
-            layer_type not in WITHOUT_ATTENTION and tables.get(name) is not None
-        )
-        if has_attention and (rule is None or _holds(rule, config, index)):
+        if layer_type in WITHOUT_ATTENTION or name not in tables:
+            continue
+        if rule is None or _holds(rule, config, index):
             own = config.per_layer_config[index] if config.is_heterogeneous else config
             layer = _layer(own, tables[name], name, record, request)
-            layer = replace(
-                layer, index=index if depth else None, layer_type=layer_type
-            )
+            layer = replace(layer, index=depth and index, layer_type=layer_type)
             layers.append(record.layer_changes(layer, config, part.keys))
     if not layers:
         key = rule.key if rule else "layer_types"
@@ -105,17 +102,11 @@ def _layer(
     if record.rotates_slice:
         head_dim = count("qk_rope_head_dim") or head_dim
     if not head_dim:
-        heads = (
-            "num_attention_heads"
-            if hasattr(config, "num_attention_heads")
-            else "num_heads"
-        )
-        head_dim = count("hidden_size", Count) // count(heads, Count)
-    scaling = (
-        {}
-        if table.get("rope_type") == "axial" and record.is_vision_tower
-        else standard_part(table)
-    )
+        heads = count("num_attention_heads") or count("num_heads", Count)
+        head_dim = count("hidden_size", Count) // heads
+    # A tower's rope_type is "axial", and its record says what that means.
+    is_axial = record.is_vision_tower and table.get("rope_type") == "axial"
+    scaling = {} if is_axial else standard_part(table)
     kind, share = scaling.get("rope_type"), table.get("partial_rotary_factor")
     context = TOWER_CONTEXT if record.is_vision_tower else count(names.CONTEXT)
     if kind == "dynamic":
@@ -155,11 +146,6 @@ def _check_for_rope(config: Any, request: Request) -> None:
 
 
 def _mentions_rope(keys: Any) -> bool:
-    return any(
-        value
-        and names.ROPE_WORD.search(
-            str(value if path[-1] in names.EMBEDDING_KIND else path[-1])
-        )
-        for path, value in walk(keys)
-        if "label2id" not in path
-    )
+    stated = ((path[-1], v) for path, v in walk(keys) if v and "label2id" not in path)
+    words = (value if key in names.EMBEDDING_KIND else key for key, value in stated)
+    return any(names.ROPE_WORD.search(str(word)) for word in words)

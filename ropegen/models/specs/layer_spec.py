@@ -7,7 +7,7 @@ from pydantic import Field
 from ropegen.config.schema import parse
 from ropegen.config.spec import Section, Spec
 from ropegen.models.keys.paths import Keys
-from ropegen.models.layers import Base, LayerRope
+from ropegen.models.layers import LayerRope
 from ropegen.models.model_types.record import ModelType
 from ropegen.models.request import Request
 from ropegen.models.specs.scalings import extra_key_changes, read_scaling
@@ -29,9 +29,8 @@ def layer_spec(
         "rotary_dim": layer.rotary_dim,
         "max_len": max_len,
         "layout": layer.layout,
+        "base": None if "inv_freq" in layer.ladder else layer.base,
     }
-    if "inv_freq" not in layer.ladder:
-        table["base"] = request.checked("rope_theta", layer.base, Base)
     if layer.kind not in record.reads:  # Its own scaling is left to its `spec_changes`.
         table["scaling"] = read_scaling(layer, request)
     if not request.flags.text_only:
