@@ -1,13 +1,18 @@
 """`ropegen add`. It imports what it needs when it runs, so that `--help` is quick."""
 
 import importlib.util
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ropegen.cli.options import config_option
+from ropegen.cli.options import config_option, hide_torch, yarn_option
 from ropegen.errors import InputError
+
+if TYPE_CHECKING:
+    from ropegen.models.checkpoint import Checkpoint, LayerGroup
 
 
 @click.command()
@@ -20,12 +25,7 @@ from ropegen.errors import InputError
     metavar="N",
     help="Positions to support.  [default: the model's context]",
 )
-@click.option(
-    "--yarn",
-    type=float,
-    metavar="FACTOR",
-    help="Extend a model that has no scaling to FACTOR times its context.",
-)
+@yarn_option
 @click.option(
     "--layout",
     type=click.Choice(["half", "interleaved"]),
@@ -79,8 +79,9 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
             "`ropegen add` needs transformers; install ropegen's `hf` extra, ropegen[hf]"
         )
 
+    hide_torch()
     from ropegen.config import project as config
-    from ropegen.models import report, variant_tables
+    from ropegen.models import variant_tables
     from ropegen.models.checkpoint import read_checkpoint
     from ropegen.models.flags import Flags
 
@@ -93,15 +94,47 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
     for variant, group in groups.items():
         outcome = "added to" if variant in added else "already in"
         click.echo(f"{variant}: {outcome} {path} ({group.spec.describe()})")
-        for line in report.origin_lines(group, checkpoint):
+        for line in _origin_lines(group, checkpoint):
             click.echo(f"  {line}")
-    notes = checkpoint.notes
-    if (
-        checkpoint.library not in (None, "diffusers")
-        and not overrides.change_the_rotation
-    ):
-        notes = [*notes, *report.port_notes(checkpoint)]
-    for note in notes:
+    port_notes = [] if overrides.change_the_rotation else _port_notes(checkpoint)
+    for note in checkpoint.notes + port_notes:
         click.echo(f"note: {note}")
     if added:
         click.echo("Run `ropegen build` to generate the code.")
+
+
+def _origin_lines(group: "LayerGroup", checkpoint: "Checkpoint") -> Iterator[str]:
+    from ropegen.audit.findings import name_layers
+
+    stated, defaults = [], []
+    for name, origin in group.origins.items():
+        if not origin.is_default:
+            stated.append(f"{name} ({origin.key})")
+        elif name != "scaling" or group.spec.scaling:
+            defaults.append(name)
+    if stated:
+        yield f"stated: {', '.join(stated)}"
+    if defaults:
+        yield f"defaults of {checkpoint.library or 'ropegen'}: {', '.join(defaults)}"
+    if 0 < len(group.layers) < (checkpoint.layer_count or 0):
+        yield f"for {name_layers(set(group.layers))}"
+    if (factor := group.softmax_factor) != 1:
+        yield f"the model must also multiply its softmax scale by {factor:.6g}"
+
+
+def _port_notes(checkpoint: "Checkpoint") -> list[str]:
+    """How the first port that knows the model rotates otherwise."""
+    from ropegen.audit.findings import examine
+    from ropegen.models.quiet import quietly
+    from ropegen.ports.libraries import LIBRARIES, UnknownType, title
+
+    for library in LIBRARIES if checkpoint.library not in (None, "diffusers") else ():
+        with quietly(), suppress(UnknownType):
+            keys = checkpoint.source.keys
+            finding = examine(checkpoint, library, keys, is_length_given=True)
+            return [
+                f"{title(library)} differs at {fault.layers[0].path} in {fault}; "
+                "`ropegen audit` says more"
+                for fault in finding.faults
+            ]
+    return []

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import transformers  # noqa: F401 (else `add` would hide torch from later tests)
 from click.testing import CliRunner, Result
 
 from ropegen.cli.add import add

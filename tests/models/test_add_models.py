@@ -142,6 +142,7 @@ def test_a_model_without_rope_is_told_so(keys, tmp_path):
             {"model_type": "homemade", "rope_ratio": 5},
             "--layout interleaved --head-dim 16 --rotary-dim 16 --base 5e4 --max-len 512",
         ),
+        (model("mpt", attn_config={"rope": True}), "--layout interleaved"),
         (model("ernie4_5_vl_moe_text"), "--text-only"),
     ],
 )

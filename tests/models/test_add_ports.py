@@ -64,9 +64,6 @@ def test_only_the_layers_that_mlx_lm_scales_are_scaled(tmp_path):
     }
 
 
-@pytest.mark.xfail(
-    reason="its calls pass more than an offset, so they are not measured"
-)
 def test_the_attention_factor_is_that_of_the_models_code(tmp_path):
     yarn = {"type": "yarn", "factor": 4.0, TRAINED: 128}
     layers = {
@@ -75,7 +72,7 @@ def test_the_attention_factor_is_that_of_the_models_code(tmp_path):
         "index_source_layer_ids": [1],
     }
     keys = model("deepseek_v41", head_dim=128, rope_scaling=yarn, **layers)
-    plain, compressed = added(tmp_path, keys).values()
+    compressed, plain = added(tmp_path, keys).values()
     assert (plain.scaling, compressed.scaling.attention_factor) == (None, 1)
 
 
@@ -107,7 +104,7 @@ def test_without_mlx_lm(tmp_path, monkeypatch):
 def test_transformers_wins_and_the_difference_is_said(tmp_path):
     saved_again = {"rope_theta": None, "rope_parameters": {"rope_theta": 70}}
     keys = {k: v for k, v in model("mistral", **saved_again).items() if v}
-    assert "base is 10000 there and 70 here" in add_keys(tmp_path, keys).output
+    assert "the base (10000, not 70)" in add_keys(tmp_path, keys).output
     assert variants_in(tmp_path)["m"].base == 70
     assert "note" not in add_keys(tmp_path, model("mistral"), "--name", "n").output
 

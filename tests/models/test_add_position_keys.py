@@ -140,6 +140,7 @@ def test_other_unread_keys_get_a_note(keys, named, tmp_path):
     ("keys", "changes"),
     [
         ({"kv_channels": 8}, {}),
+        ({"model_type": "new", "partial_rotary_factor": 0.5}, {}),
         (
             {"rope_scaling": YARN | {"attn_factor": 0.5}},
             {"scaling": YARN, "max_len": 2048},

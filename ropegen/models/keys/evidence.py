@@ -138,7 +138,9 @@ class Evidence:
             return "as other code for this model type does"
         if dotted(entry.path).startswith(ADAPTER_PREFIX):
             return "which the adapter records"
-        if part.is_stand_in or self.reading.library is None:
+        is_standard = entry.key == "rope_theta" or entry.meaning == "scaling"
+        may_be_read = is_standard or not record.file_suffices
+        if part.is_stand_in or (self.reading.library is None and may_be_read):
             return "in its usual meaning"
         # Before rope_parameters, this key was the base wherever one served all layers.
         has_one_base = not record.fixed_base and not any(

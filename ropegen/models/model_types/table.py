@@ -87,7 +87,7 @@ _RECORDS = {
         reads="short_mscale long_mscale", spec_changes=quirks.longrope_alone
     ),
     # Types that transformers does not know.
-    "hunyuan": HALF.but(file_suffices=True),
+    "hunyuan": HALF.but(reads="alpha", file_suffices=True),
     "qwen": ModelType().but(own_keys="rotary_emb_base rotary_pct use_dynamic_ntk"),
     "talkie": ModelType(spec_changes=quirks.turns_backwards),
     # Multi-head latent attention.

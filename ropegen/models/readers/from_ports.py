@@ -126,7 +126,7 @@ class Ports:
             table = scalings.get(layer.layer_type) or scalings.get("")
             if table and seen != layer:
                 # Where the file is silent, the attention factor is the port's.
-                factor = seen and seen.scaling.get("attention_factor")
+                factor = seen and (seen.scaling | seen.ladder).get("attention_factor")
                 layer = replace(
                     layer,
                     scaling=standard_part({"attention_factor": factor} | table),
@@ -212,6 +212,7 @@ def _fitted(layer: Layer, hints: Keys, length: int) -> LayerRope:
     table, axes = spec.to_table(), (
         "interleaved" if spec.sections_interleaved else "chunked"
     )
+    listed = {"inv_freq": spec.inv_freq, "attention_factor": spec.attention_factor or 1}
     return LayerRope(
         spec.head_dim,
         spec.layout,
@@ -221,7 +222,7 @@ def _fitted(layer: Layer, hints: Keys, length: int) -> LayerRope:
         scaling=table.get("scaling", {}),
         axes=axes if spec.sections else None,
         sections=table.get("sections"),
-        ladder={k: table[k] for k in ("inv_freq", "attention_factor") if k in table},
+        ladder=listed if spec.inv_freq else {},
         softmax_scale=layer.softmax_scale,
     )
 

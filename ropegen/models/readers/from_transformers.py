@@ -138,7 +138,8 @@ def _check_for_rope(config: Any, request: Request) -> None:
     model_type, keys = config.model_type, config.to_dict()
     if not _mentions_rope(keys):
         raise request.no_rope(f"model_type is {model_type!r}")
-    if parts := [key for key in config.sub_configs if _mentions_rope(keys[key])]:
+    parts = [key for key in config.sub_configs if key not in names.ATTENTION_TABLES]
+    if parts := [key for key in parts if _mentions_rope(keys[key])]:
         raise request.refusal(
             f"{model_type!r} has RoPE in its parts; "
             f"choose one with --part {' or --part '.join(parts)}"
