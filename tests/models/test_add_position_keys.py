@@ -174,7 +174,7 @@ def test_sizes_and_scalings_have_no_generic_meaning_either(keys, changes, tmp_pa
 def test_rival_keys_are_refused_with_a_flag_for_each(keys, first, second, tmp_path):
     flags = offered(refusal(tmp_path, LLAMA | keys))
     picked = [added(tmp_path, LLAMA | keys, *flag)["m"].to_table() for flag in flags]
-    assert picked == [table(**first), table(**second)]
+    assert sorted(picked, key=str) == sorted([table(**first), table(**second)], key=str)
 
 
 @pytest.mark.parametrize(

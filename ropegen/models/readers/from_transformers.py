@@ -4,6 +4,7 @@ import reprlib
 from dataclasses import replace
 from typing import Any
 
+from ropegen.config.spec import DEFAULT_BASE
 from ropegen.models.keys import spellings as names
 from ropegen.models.keys.entries import Entry, own_table
 from ropegen.models.keys.parts import Part
@@ -114,6 +115,8 @@ def _layer(
     if kind == "yarn" and name:
         # transformers looks for this key beside the layer types' tables, not in them.
         scaling["truncate"] = config.rope_parameters.get("truncate", True)
+    # Older releases of transformers fix a tower's base in its code.
+    base = table.get("rope_theta", DEFAULT_BASE if record.is_vision_tower else None)
     if record.width_key != "partial_rotary_factor" or kind == "proportional":
         share = 1
     share = request.checked("partial_rotary_factor", share, Share | None)
@@ -121,7 +124,7 @@ def _layer(
     return LayerRope(
         head_dim,
         record.layout,
-        table.get("rope_theta"),
+        base,
         context,
         columns=count("rotary_dim") if record.width_key == "rotary_dim" else None,
         share=record.default_share if share is None else share,
