@@ -15,6 +15,14 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 METAL_KERNEL = mx.fast.metal_kernel
 
 
+@pytest.fixture(autouse=True)
+def _the_default_device_stays():
+    """All threads share it, so on a Mac a stray `mx.stream` can strand them on the CPU."""
+    before = mx.default_device()
+    yield
+    assert mx.default_device() == before
+
+
 @pytest.fixture(scope="session")
 def variants():
     """Imports a variant of `SPECS` by name. Its kernels use the GPU, or else the host."""

@@ -20,13 +20,24 @@ jobs:
 
   apple-silicon:
     runs-on: macos-15
+    strategy:
+      fail-fast: false
+      matrix:
+        constraints: ["", "-c .ci/lowest.txt"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install -e '.[test]'
+      # With Metal, mlx-vlm rotates by another path than it does on Linux.
+      - run: pip install ${{ matrix.constraints }} -e '.[test]' pillow requests
+      - run: pip install ${{ matrix.constraints }} --no-deps mlx-vlm
+      # Without the runner's virtual GPU, the kernels would only be emulated.
+      - run: python -c "import mlx.core as mx; assert mx.metal.is_available()"
       - run: ropegen build --check
-      # Its report says whether the kernels ran on the GPU or under host emulation.
+      # Apple's compiler builds every library that a call can need.
       - run: ropegen verify
+      # Only here can a test leave the process on another device than it began on.
       - run: pytest
+      - run: pytest -m slow tests/cache tests/patching tests/ports
+      - run: ropegen bench

@@ -118,7 +118,9 @@ def test_the_oldest_releases_that_ci_tries_are_the_declared_ones():
         for clause in requirement.specifier
         if clause.operator == ">=" and requirement.name in dict(pins)
     }
-    assert floors == {(name, Version(version)) for name, version in pins}
+    assert floors == {
+        (name, Version(version)) for name, version in pins if name != "mlx-vlm"
+    }
 
 
 def test_shell_completion():
