@@ -13,11 +13,11 @@ import mlx.core as mx
 from ._backend import Backend, opaque
 from ._call import Arrays, Call, Variant
 from ._cpu_layouts import Half, Interleaved, Layout
-from ._cpu_loops import HUGE, LARGE, as_words, is_traced
+from ._cpu_loops import HUGE, as_words, is_traced
 from ._cpu_norm import rms_norm
 from ._cpu_rows import RowFinder
 
-STAMP = "48cb11c87533"
+STAMP = "ac596be38b29"
 
 # In elements. From here on, the order of the reads is worth a few more operations.
 _OUT_OF_CACHE = 2**18
@@ -131,13 +131,9 @@ class Cpu(_Loops):
             # Here, so that the gradient finds them ready.
             rows = self._finder.find(opaque(call).place, call.xs[0].shape[2])
             call = call._replace(rows=rows)
-        is_place_traced = is_traced(*call.place)
-        if not (is_place_traced or is_traced(*call.xs, *call.weights)):
-            return super().rotate(call)
-        if is_place_traced or call.weights or any(x.size >= LARGE for x in call.xs):
+        if is_traced(*call.xs, *call.weights, *call.place):
             return self._traced.rotate(call)
-        # Any transform can follow x through the small forms, and rules cost more Python.
-        return self._traced.forward(call)
+        return super().rotate(call)
 
     def pull_back(self, call: Call, seeds: Arrays) -> Arrays:
         return self._traced.pull_back(call, seeds)

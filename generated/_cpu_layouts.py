@@ -24,7 +24,7 @@ from ._cpu_loops import (
     widen,
 )
 
-STAMP = "ddc2771f70bd"
+STAMP = "eedc8f8104c8"
 
 _ONE = mx.array(1.0)
 
@@ -160,12 +160,9 @@ class Interleaved(Layout):
 
 
 def _partners(x: mx.array) -> mx.array:
-    """A float32 `x` with neighbours swapped."""
-    if x.size >= LARGE:  # A copy with a step of two is slow.
-        bits = x.view(mx.uint64)
-        return (bits << 32 | bits >> 32).view(mx.float32)
-    even, odd = mx.split(mx.unflatten(x, -1, (-1, 2)), 2, -1)
-    return mx.concatenate([odd, even], -1).flatten(-2)
+    """A float32 `x` with neighbours swapped. A copy with a step of two would be slow."""
+    bits = x.view(mx.uint64)
+    return ((bits << 32) | (bits >> 32)).view(mx.float32)
 
 
 def _columns(values: list[int], pairs: int) -> mx.array:

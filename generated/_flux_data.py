@@ -7,15 +7,15 @@
 import base64
 import importlib
 
-STAMP = "f90245677b58"
+STAMP = "7120357008ee"
 
 # The shared files that were verified with these numbers, and the stamp of each.
 SHARED = {
     "_arguments": "7fcd82efef77",
     "_backend": "8a88032614af",
     "_call": "d4732546af04",
-    "_cpu": "48cb11c87533",
-    "_cpu_layouts": "ddc2771f70bd",
+    "_cpu": "ac596be38b29",
+    "_cpu_layouts": "eedc8f8104c8",
     "_cpu_loops": "2f97d547844f",
     "_cpu_norm": "3eb587cfb4fd",
     "_cpu_rows": "5f06afaa0e77",

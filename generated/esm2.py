@@ -90,7 +90,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "a492ff22b9c7":
+if _data.STAMP != "7872c76fa8e8":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

@@ -85,7 +85,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables((cos * shares).sum(0), (sin * shares).sum(0))
 
 
-if _data.STAMP != "f90245677b58":
+if _data.STAMP != "7120357008ee":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

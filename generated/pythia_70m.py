@@ -82,7 +82,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "86191bb91ce4":
+if _data.STAMP != "c6641a926fc8":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

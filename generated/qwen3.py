@@ -80,7 +80,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "f38b8cfe0b11":
+if _data.STAMP != "2778a75afb39":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

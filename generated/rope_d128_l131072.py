@@ -82,7 +82,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "1861af748fff":
+if _data.STAMP != "f407ddf90f5a":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

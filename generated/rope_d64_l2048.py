@@ -81,7 +81,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "d1feec139785":
+if _data.STAMP != "d0f87824cdc4":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

@@ -79,7 +79,7 @@ def _look_up(positions: mx.array) -> Tables:
     return Tables(cos[0], sin[0])
 
 
-if _data.STAMP != "49a98e30e39d":
+if _data.STAMP != "53bc1c467af9":
     raise ImportError(
         f"{__name__} and its table are from different builds; run `ropegen build`"
     )

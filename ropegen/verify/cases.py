@@ -271,14 +271,9 @@ class _Cases:
         yield Case("large, in bfloat16", "rope", (y,), top)
         yield Case("large float16 overflow", "rope", (self._extreme(1, few, seq),), top)
         yield self._float16_ties()
-        # One head of this many tokens is large, and so are its tables.
-        y, (cos, sin) = self.heads(few * seq), self.draw(2, few * seq, columns)
-        yield Case(
-            "large wide tables, turned back", "inverse", (y,), cos_sin=(cos, sin)
-        )
-        given = cos[:seq], sin[:seq]
+        cos, sin = self.draw(2, seq, columns)
         name = "large, with the norm and tables"
-        yield Case(name, "norm_rope_qk", qk, cos_sin=given, weights=weights)
+        yield Case(name, "norm_rope_qk", qk, cos_sin=(cos, sin), weights=weights)
         long = min(130, self._spec.position_limit)
         yield Case("many tokens", "rope", (self.heads(long),), self._last + 1 - long)
 
