@@ -79,15 +79,8 @@ def axial_contenders(
         OURS: ours,
         CHAIN: lambda q, k, _: (chain(q, angles), chain(k, angles)),
         f"{CHAIN}, compiled": lambda q, k, _: compiled(q, k, angles),
+        FLOOR: lambda q, k, _: (q * two, k * two),
     }
-    calls[FLOOR] = lambda q, k, _: (q * two, k * two)
     weights = (weight, weight) if is_diffusion else ()
-    case = Case(
-        cell.workload.name,
-        "rope_qk",
-        (q, k),
-        weights=weights,
-        cos_sin=tables,
-        seq_axis=1,
-    )
-    return case, calls
+    name, qk = cell.workload.name, (q, k)
+    return Case(name, "rope_qk", qk, weights=weights, cos_sin=tables, seq_axis=1), calls

@@ -33,7 +33,7 @@ class HostCost:
     entry: str
     offset: str
     microseconds: float
-    # Of MLX's own call of the same kernel on the same arrays, with no checks or rules.
+    # Of MLX's own call of the same kernel with its arguments ready, and no checks.
     bare_microseconds: float
     # With the copies that MLX makes of an input.
     launches: int
@@ -59,8 +59,9 @@ def host_costs(variant: Any) -> list[HostCost]:
         with mock.patch.object(mx.fast, "metal_kernel", recording), uncompiled():
             with_metal_graphs(once)
         definition, arguments = seen[-1]
-        bare = _bare_launch(define(**definition), **arguments)
-        times = with_metal_graphs(functools.partial(_time, [call, bare], offsets))
+        kernel: Any = define(**definition)
+        rivals = [call, lambda _: kernel(**arguments)]
+        times = with_metal_graphs(lambda: _time(rivals, offsets))
         dispatch = metal_dispatch(definition, arguments)
         bindings = sum(p.is_buffer for p in dispatch.source.parameters)
         count, threads = dispatch_count(lambda: once), math.prod(dispatch.grid)
@@ -85,32 +86,6 @@ def _entries(variant: Any) -> dict[str, Timed]:
         "RoPE": lambda at: module(q, at, backend="metal"),
         "RotaryEmbedding": lambda at: embedding(q, k, at, backend="metal"),
     }
-
-
-def _bare_launch(
-    kernel: Any,
-    inputs: list[mx.array],
-    output_shapes: Any,
-    grid: Any,
-    threadgroup: Any,
-    **_: Any,
-) -> Timed:
-    q, k, *rest = inputs
-    if len(output_shapes) == 1:
-        return lambda _: kernel(
-            inputs=[q, k, *rest],
-            output_shapes=[q.shape],
-            output_dtypes=[q.dtype],
-            grid=grid,
-            threadgroup=threadgroup,
-        )
-    return lambda _: kernel(
-        inputs=[q, k, *rest],
-        output_shapes=[q.shape, k.shape],
-        output_dtypes=[q.dtype, k.dtype],
-        grid=grid,
-        threadgroup=threadgroup,
-    )
 
 
 def _time(calls: list[Timed], offsets: list[Any]) -> list[float]:

@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 from types import ModuleType
-from typing import TypeAlias, get_args
+from typing import get_args
 
 import mlx.core as mx
 
@@ -25,9 +25,6 @@ from ropegen.config.spec import Spec
 from ropegen.emit.paths import PACKAGE
 from ropegen.errors import InputError, VerificationError
 from ropegen.verify.forms import Place
-
-# What tells a call where its tokens are: `offset`, `positions` or `cos_sin`.
-Source: TypeAlias = Place
 
 BUILD_SECONDS = 300
 # A failure may have been the machine's, such as a lack of memory, so it expires.
@@ -55,7 +52,7 @@ def cached_variant(
     spec: Spec,
     backend: str | None = None,
     *,
-    source: Source = "offset",
+    source: Place = "offset",
     norm: bool = False,
 ) -> ModuleType:
     """The variant for `spec`, verified on this machine for calls with that `source`.
@@ -66,12 +63,12 @@ def cached_variant(
     return _load(entries.cache_folder(), _request(spec, backend, source, norm))[0]
 
 
-def slower_phases(spec: Spec, *, source: Source, norm: bool) -> dict[str, float]:
+def slower_phases(spec: Spec, *, source: Place, norm: bool) -> dict[str, float]:
     """Our time over stock's, for "decode" and "prefill", where ours is clearly slower."""
     return dict(_load(entries.cache_folder(), _request(spec, None, source, norm))[1])
 
 
-def _request(spec: Spec, backend: str | None, source: Source, norm: bool) -> Request:
+def _request(spec: Spec, backend: str | None, source: Place, norm: bool) -> Request:
     backend = backend or best_backend()
     if backend not in get_args(Backend):
         raise ValueError(f"no backend {backend!r}; use mlx, cpu, metal or cuda")

@@ -1,4 +1,4 @@
-"""Time and memory over long runs: `python -m ropegen.bench.overheads`."""
+"""Time and memory over long runs: `python tests/bench/overheads.py`."""
 
 import resource
 import sys
