@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ropegen.generic import RotaryEmbedding, apply_rotary_pos_emb, rotate_half
-    from ropegen.patching.patch import PatchReport, patch
+    from ropegen.patching.patch import patch
+    from ropegen.patching.report import PatchReport
     from ropegen.running.hooks import enable
 
 __all__ = [
@@ -17,7 +18,7 @@ __all__ = [
     "rotate_half",
 ]
 _HOMES = {
-    "PatchReport": "patching.patch",
+    "PatchReport": "patching.report",
     "patch": "patching.patch",
     "enable": "running.hooks",
 }

@@ -21,7 +21,6 @@ from rich.table import Column, Table
 from ropegen.bench.report import device_name
 from ropegen.errors import InputError, VerificationError
 from ropegen.patching.patch import patch
-from ropegen.running.hooks import summarise
 from ropegen.verify.host.dispatch import launches
 
 # Prose, since on random tokens a model magnifies rounding as it never does in use.
@@ -174,7 +173,7 @@ def compare(
     patched = copy.deepcopy(stock)  # The copy shares the weights' memory.
     report = patch(patched)
     if not (report.fused or report.swapped):
-        raise VerificationError(f"nothing to compare; {summarise(report)}")
+        raise VerificationError(f"nothing to compare; {report.summary()}")
     models = (stock, patched)
 
     before, after = (_logits(model, tokens, prefilled) for model in models)
@@ -188,7 +187,7 @@ def compare(
         for side in (turn % 2, 1 - turn % 2):
             rates[side].append(_rates(models[side], tokens[: prefilled + 1], decoded))
     return Comparison(
-        summarise(report),
+        report.summary(),
         device_name(),
         str(before.dtype).removeprefix("mlx.core."),
         prefilled,

@@ -14,7 +14,7 @@ from ropegen.running.session import model_in, remarks, say, session, setting
 from ropegen.running.shadowing import standard_library_first
 
 if TYPE_CHECKING:
-    from ropegen.patching.patch import PatchReport
+    from ropegen.patching.report import PatchReport
 
 MODULE_BASE = "mlx.nn.layers.base"
 # A program fills a model through the first two, or else goes on to one of the others.
@@ -161,7 +161,7 @@ def _patch(model: Any) -> str | None:
             report = patch(model)
         if not (report.swapped or report.skipped or report.fused or report.unfused):
             return None
-        summary = summarise(report)
+        summary = report.summary()
         _unsettled.append((report, summary))
     except Exception as error:  # noqa: BLE001 - the program goes on, whatever it was.
         summary = f"{STOCK}: {str(error) or repr(error)}"
@@ -171,23 +171,8 @@ def _patch(model: Any) -> str | None:
 
 def _say_last_words() -> None:
     for report, printed in _unsettled:
-        if (summary := summarise(report)) != printed:
+        if (summary := report.summary()) != printed:
             say([f"in the end, {summary}"])
     if not session.has_spoken:
         wanted = "MLX model with RoPE" if session.fuse else "model of mlx-lm or mlx-vlm"
         say([f"patched nothing: this process loaded no {wanted}"])
-
-
-def summarise(report: "PatchReport") -> str:
-    """What a patch did, on one line."""
-    from ropegen.cache import best_backend
-    from ropegen.patching.patch import first_reason
-
-    fused, blocks = len(report.fused), len(report.fused) + len(report.unfused)
-    reason = first_reason(report)
-    if not (fused or report.swapped):
-        return f"running the stock model: {reason or 'it holds no RoPE module'}"
-    done = f"fused {fused} of {blocks} attention blocks"
-    if not fused:
-        done = f"replaced {len(report.swapped)} RoPE modules, and {done}"
-    return f"{done} ({best_backend()})" + (f"; {reason}" if reason else "")

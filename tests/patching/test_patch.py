@@ -116,16 +116,14 @@ class Frequencies(nn.Module):
 LADDER = [1e4 ** (-i / 8) for i in range(8)]
 
 
-@pytest.mark.parametrize(
-    "make",
-    [lambda f: ropegen.RotaryEmbedding(16, inv_freq=f), Frequencies],
-    ids=["generic", "offset"],
-)
-def test_the_lowest_frequency_alone_tells_modules_apart(built, make):
+def test_the_lowest_frequency_alone_tells_modules_apart(built):
     exact = [1e6 ** (-i / 8) for i in range(8)]
-    assert ropegen.patch(holder(rope=make(exact)), built.llama3, built.slow).swapped
+    assert ropegen.patch(
+        holder(rope=Frequencies(exact)), built.llama3, built.slow
+    ).swapped
+    other = holder(rope=Frequencies([*exact[:-1], exact[-1] * 1.001]))
     with pytest.raises(ValueError, match="replaced: rope: it rotates differently"):
-        ropegen.patch(holder(rope=make([*exact[:-1], exact[-1] * 1.001])), built.slow)
+        ropegen.patch(other, built.slow)
 
 
 def test_an_unmatched_module_is_left_alone_and_reported(built):
@@ -147,44 +145,52 @@ def test_a_swapped_module_keeps_its_class_attributes_and_other_calls(built):
     assert change(model.rope(x, 2**24), stock.rope(x, 2**24)) == 0
 
 
-def test_a_given_variant_serves_other_widths_exactly(built):
-    model, x = patched(holder(rope=nn.RoPE(16)), built.plain)[0], draw(1, 2, 3, 24)
-    exact = mx.concatenate([built.plain.rope(x[..., :16], 10**6), x[..., 16:]], -1)
-    assert change(model.rope(x, offset=10**6), exact) == 0
-
-
-def test_a_variant_for_wider_heads_is_swapped_but_not_fused(built):
+def test_a_given_variant_leaves_other_widths_to_stock(built):
     stock = tiny_model("gptj")
     model, report = patched(stock, built.woven_partial)
-    assert len(report.swapped) == 3
-    assert set(report.unfused.values()) == {
-        "rope: it gets 8 columns, and the variant is for 16"
-    }
-    assert 0 < change(logits(model), logits(stock)) < 1e-4
+    assert change(logits(model), logits(stock)) == 0
+    assert (len(report.unfused), len(report.skipped)) == (3, 3)
+    assert "its heads have 8 columns, unlike" in report.first_reason
 
 
 class Stretching(nn.Module):
     def __call__(self, x):
-        return self.rope(x, stretch=2.0)
+        x = self.rope(x, stretch=2.0)
+        return x
 
 
-def test_a_module_called_with_other_arguments_is_skipped(built):
-    model = Stretching()
-    model.rope = Frequencies(LADDER)
-    with pytest.raises(ValueError, match="calls it with stretch"):
-        ropegen.patch(model, built.plain)
+def test_a_call_with_other_arguments_is_reported(built):
+    stock, x = Stretching(), draw(1, 2, 3, 16)
+    stock.rope = Frequencies(LADDER)
+    model, report = patched(stock, built.plain)
+    assert change(model(x), stock(x)) == 0
+    assert "arguments that no variant takes" in report.skipped["rope"]
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
 @pytest.mark.parametrize(
     "options", [{}, {"offset": 7}, {"positions": mx.arange(9) * 2}]
 )
-def test_a_module_with_the_generic_call(built, dtype, options):
-    x, stock = draw(1, 2, 9, 16, dtype=dtype), holder(rot=ropegen.RotaryEmbedding(16))
+@pytest.mark.parametrize("layout", [{}, {"rotary_dim": 8, "layout": "interleaved"}])
+def test_the_generic_module(built, dtype, options, layout):
+    x = draw(1, 2, 9, 16, dtype=dtype)
+    stock = holder(rot=ropegen.RotaryEmbedding(16, **layout))
     model, report = patched(stock, *vars(built).values())
-    assert report.swapped == ["rot"]
-    moved = change(model.rot(x, x, **options)[1], stock.rot(x, x, **options)[1])
-    assert moved < 1e-5 and (moved > 0) == ("positions" not in options)
+    assert change(model.rot(x, x, **options)[1], stock.rot(x, x, **options)[1]) < 1e-5
+    assert (report.swapped, report.pending) == (["rot"], set())
+    model = patched(stock, *vars(built).values(), backend="metal")[0]
+    assert operations(lambda x: model.rot(x, x, **options), x)["CustomKernel"] == 1
+
+
+def test_a_variants_own_module_is_fused(built):
+    stock = tiny_model("qwen3")
+    for layer in stock.layers:
+        layer.self_attn.rope = built.slow.RoPE()
+    model, report = patched(stock)
+    assert set(report.fused.values()) == {"norm_rope_qk: q_norm, k_norm, rope"}
+    assert change(logits(model), logits(stock)) < 1e-4
+    model = patched(stock, backend="metal")[0]
+    assert operations(model, mx.array([[1]]))["CustomKernel"] == 3
 
 
 def test_patching_again_is_harmless(built):

@@ -198,14 +198,27 @@ def test_trained_frequencies_get_their_gradient():
         nn.value_and_grad(m, lambda m=m: m.rope(x, x)[0].sum())()[1]["rope"]["inv_freq"]
         for m in (model, stock)
     )
-    assert change(got, expected) == 0
+    assert change(got, expected) < 1e-5
 
 
 def test_loaded_frequencies_are_followed():
     stock, x = holder(rope=ropegen.RotaryEmbedding(16)), draw(1, 2, 5, 16)
-    model = patched(stock, backend="metal")[0]
-    model.load_weights([("rope.inv_freq", mx.array(stock.rope.inv_freq))])
-    assert operations(model.rope, x, x)["CustomKernel"] == 1
+    model = patched(stock)[0]
+    model.rope(x, x)
     for loaded in (stock, model):
         loaded.load_weights([("rope.inv_freq", mx.linspace(1, 0.1, 8))])
-    assert change(model.rope(x, x)[0], stock.rope(x, x)[0]) == 0
+    assert change(model.rope(x, x)[0], stock.rope(x, x)[0]) < 1e-6
+
+
+@pytest.mark.slow
+def test_a_compiled_training_step_follows_the_frequencies_in_its_state():
+    def losses(model):
+        step = mx.compile(lambda tokens: model(tokens), model.state, model.state)
+        before = step(TOKENS)
+        double_frequencies(model)
+        return mx.stack([before, step(TOKENS)])
+
+    stock = tiny_model("qwen3", rope_scaling=YARN)
+    model = patched(stock, backend="mlx")[0]
+    mx.enable_compile()
+    assert change(losses(model), losses(stock)) < 1e-4

@@ -103,7 +103,7 @@ def with_closure(gain):
 CASES[with_closure(2.0)] = PAIR
 
 
-@fuses(WHOLE)
+@fuses(PAIR)
 class Generic(Base):
     def __init__(self):
         super().__init__()
@@ -300,12 +300,12 @@ def outputs(block):
 
 def check(stock, expected):
     block, report = patched(stock)
+    assert change(outputs(block), outputs(stock)) < 1e-5
     assert report.swapped == ["rope"]
     assert [what.split(":")[0] for what in report.fused.values()] == [expected] * bool(
         expected
     )
     assert bool(report.unfused) == (expected is None)
-    assert 0 < change(outputs(block), outputs(stock)) < 1e-5
     before, after = (
         operations(b, draw(1, 2, 8), 3)
         for b in (stock, patched(stock, backend="metal")[0])
@@ -351,7 +351,7 @@ NORMS = {
     "squared weight": (norm_of(lambda n, x: rms(x, n.weight**2)), PAIR),
     "clips": (norm_of(lambda n, x: mx.minimum(rms(x, n.weight), 1e4)), PAIR),
     "frozen": (norm_of(lambda n, x: rms(x, mx.stop_gradient(n.weight))), PAIR),
-    "widens": (norm_of(lambda n, x: rms(x.astype(mx.float32), n.weight)), PAIR),
+    "widens": (norm_of(lambda n, x: rms(x.astype(mx.float32), n.weight)), WHOLE),
     "other in training": (norm_of(lambda n, x: rms(x, n.weight + n.training)), PAIR),
     "in groups": (
         norm_of(lambda n, x: rms(x.reshape(-1, 8), None).reshape(x.shape) * n.weight),

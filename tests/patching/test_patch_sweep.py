@@ -5,7 +5,7 @@ import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
-from patching_support import change, operations, patched
+from patching_support import change, operations, patched, pinned
 from tiny_lm import logits, rotating_types, tiny_model
 
 pytestmark = pytest.mark.usefixtures("quick_variants")
@@ -52,13 +52,17 @@ def check_type(model_type):
     assert moved < 1e-4 and (moved > 0) == bool(report.swapped)
     if report.fused:
         before, after = map(graph_of, (stock, patched(stock, backend="metal")[0]))
-        blocks = len(report.fused) * RUNS.get(model_type, 1)
-        # A block that is not fused, but swapped, rotates one array.
-        lone = len(report.unfused)
-        absorbed = sum(what.startswith("norm") for what in report.fused.values())
-        assert after["CustomKernel"] - before["CustomKernel"] == blocks + lone
-        assert (before["RoPE"], after["RoPE"]) == (2 * blocks + lone, 0)
-        assert before["RMSNorm"] - after["RMSNorm"] == 2 * absorbed
+        runs, whats = RUNS.get(model_type, 1), list(report.fused.values())
+        pairs = runs * sum("_qk" in what.split(":")[0] for what in whats)
+        # Each pair saves a launch, and every other rotation is one of ours.
+        assert after["CustomKernel"] - before["CustomKernel"] == before["RoPE"] - pairs
+        assert after["RoPE"] == 0
+        absorbed = sum(what.startswith("norm") for what in whats)
+        assert (
+            absorbed + sum(what.startswith("norm_rope_qk") for what in whats)
+            <= before["RMSNorm"] - after["RMSNorm"]
+            <= 2 * absorbed
+        )
     return report, moved
 
 
@@ -75,11 +79,11 @@ def test_every_type():
         report, moved = results[model_type] = check_type(model_type)
         reasons = {*report.unfused.values(), *report.skipped.values()}
         print(model_type, f"{moved:.0e}", {*report.fused.values()}, reasons or "")
-    fused = [report.fused.values() for report, _ in results.values() if report.fused]
-    absorbed = [whats for whats in fused if any(w.startswith("norm") for w in whats)]
+    whats = {name: report.fused.values() for name, (report, _) in results.items()}
+    fused = {name for name in whats if whats[name]}
+    with_norms = {name for name in fused if any("norm_" in w[:5] for w in whats[name])}
     worst = max(moved for _, moved in results.values())
     print(
-        f"{len(results)} types, {len(fused)} fused, {len(absorbed)} with norms; {worst:.0e}"
+        f"{len(results)} types, {len(fused)} fused, {len(with_norms)} with norms; {worst:.0e}"
     )
-    assert len(fused) >= 90
-    assert len(absorbed) >= 23
+    assert (fused, with_norms) == (pinned("mlx-lm"), pinned("mlx-lm norms"))

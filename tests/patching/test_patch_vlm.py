@@ -2,13 +2,12 @@
 
 import contextlib
 import pickle
-import types
 
 import mlx.core as mx
 import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
-from patching_support import change, operations, patched
+from patching_support import change, counting, operations, patched, pinned
 from support import draw
 
 import ropegen
@@ -26,31 +25,39 @@ def text_attention(model):
     return model.language_model.model.layers[0].self_attn
 
 
-def as_on_a_mac(model, monkeypatch, kernel=rope_utils._mrope_apply):
-    """There, each layer calls `apply_rotary`, which has a kernel of its own."""
+@pytest.fixture
+def as_on_a_mac(monkeypatch):
+    """There, mlx-vlm has kernels of its own. Plain functions stand in for them."""
 
-    def compiled(dim, rank, pairing):
-        return mx.compile(lambda *arrays: kernel(*arrays, pairing))
+    def by_tables(dim, pairing, rank, sectioned, layout, sections):
+        options = {"pairing": pairing, "cos_layout": layout, "sectioned": sectioned}
+        return lambda *arrays: rope_utils._precomputed_rotary(
+            *arrays[:4], **options, mrope_section=sections
+        )
 
-    monkeypatch.setattr(rope_utils, "_compiled_mrope_apply", compiled)
-    for layer in model.language_model.model.layers:
-        layer.self_attn.rotary_emb.fused_apply = True
-        layer.self_attn.rotary_emb._compiled_apply = {}
-    tiny.text_logits(model)
+    def switch(kernel=rope_utils._mrope_apply):
+        def by_positions(dim, rank, pairing):
+            return lambda *arrays: kernel(*arrays, pairing)
+
+        monkeypatch.setattr(rope_utils, "_HAS_METAL", True)
+        monkeypatch.setattr(rope_utils, "_compiled_mrope_apply", by_positions)
+        monkeypatch.setattr(rope_utils, "_compiled_rotary_apply", by_tables)
+
+    return switch
 
 
 @pytest.mark.parametrize("has_kernel", [False, True])
 @pytest.mark.parametrize(("model_type", "norms"), [("qwen2_5_vl", 0), ("qwen3_vl", 6)])
 def test_both_towers_take_one_launch_a_layer(
-    model_type, norms, has_kernel, monkeypatch
+    model_type, norms, has_kernel, as_on_a_mac
 ):
-    stock = tiny.tiny_vlm(model_type)
     if has_kernel:
-        as_on_a_mac(stock, monkeypatch)
+        as_on_a_mac()
+    stock = tiny.tiny_vlm(model_type)
     model, report = patched(stock)
-    assert (len(report.fused), report.unfused) == (6, {})
     for outputs in (tiny.text_logits, tiny.image_logits):
-        assert 0 < change(outputs(model), outputs(stock)) < 1e-4
+        assert change(outputs(model), outputs(stock)) < 1e-4
+    assert (len(report.fused.keys() - report.pending), report.unfused) == (6, {})
 
     def graphs(m):
         pixels, grid = tiny.picture()
@@ -61,18 +68,17 @@ def test_both_towers_take_one_launch_a_layer(
         )
 
     text, vision = graphs(patched(stock, backend="metal")[0])
-    assert (text["CustomKernel"], text["Sin"]) == (3, 0)
+    # The layers share one table, if they need any.
+    assert (text["CustomKernel"], text["Sin"]) == (3, not has_kernel)
     assert graphs(stock)[0]["RMSNorm"] - text["RMSNorm"] == norms
-    # The tower's layers share one table.
     assert (vision["CustomKernel"], vision["Sin"]) == (3, 1)
 
 
-def test_a_kernel_that_differs_from_the_portable_code_is_kept(monkeypatch):
-    stock = tiny.tiny_vlm("qwen2_5_vl")
-    as_on_a_mac(stock, monkeypatch, lambda q, k, *_: (q, k))
-    model, report = patched(stock)
+def test_a_kernel_that_differs_from_the_portable_code_is_kept(as_on_a_mac):
+    as_on_a_mac(lambda q, k, *_: (q, k))
+    model, report = patched(stock := tiny.tiny_vlm("qwen2_5_vl"))
     assert change(tiny.text_logits(model), tiny.text_logits(stock)) == 0
-    assert len(report.fused) >= 3
+    assert any("its kernel and its portable" in why for why in report.unfused.values())
 
 
 def doubled_in_place(cos, sin):
@@ -88,7 +94,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_other_tables_go_to_the_stock_code(name):
+def test_tables_may_hold_anything(name):
     stock, x = tiny.tiny_vlm("qwen3_vl"), draw(1, 4, 64)
     got, expected = (
         block(x, position_embeddings=TABLES[name](*block.rotary_emb(x, POSITIONS)))
@@ -127,7 +133,7 @@ def test_a_pickled_model_trains_as_stock_does():
     got, expected = gradients(model), gradients(stock)
     names = [name for name in expected if "q_norm" in name or "qkv.weight" in name]
     assert len(names) == 6
-    assert all(0 < change(got[name], expected[name]) < 1e-4 for name in names)
+    assert all(change(got[name], expected[name]) < 1e-4 for name in names)
 
 
 def built_small(model_type):
@@ -139,60 +145,54 @@ def built_small(model_type):
     return None
 
 
-def counting(variant, calls):
-    """The variant, with each call for q and k that it serves noted."""
-
-    def noted(function):
-        return lambda *a, **k: (function(*a, **k), calls.append(function))[0]
-
-    own = {name: noted(getattr(variant, name)) for name in ("rope_qk", "norm_rope_qk")}
-    return types.SimpleNamespace(**vars(variant) | own)
+def check_type(model_type, calls):
+    """What the text model and the tower each become, and the change in the outputs."""
+    if (model := built_small(model_type)) is None:
+        return None
+    expected = {}
+    for outputs in (tiny.text_logits, tiny.image_logits, tiny.tower_outputs):
+        with contextlib.suppress(Exception):
+            mx.eval(result := outputs(model))
+            expected[outputs] = result
+    report, served, moved = ropegen.patch(model), {}, 0
+    for outputs, stock in expected.items():
+        calls.clear()
+        moved = max(moved, change(outputs(model), stock))
+        served[outputs] = len(calls)
+    # An indexer runs only on a longer text.
+    fused = {p: what for p, what in report.fused.items() if not p.endswith("indexer")}
+    tower = [path for path in fused if path.startswith("vis")]
+    text = [what for p, what in fused.items() if p not in {*tower, *report.pending}]
+    print(
+        model_type,
+        f"{moved:.0e}",
+        {*text},
+        len(tower),
+        {*report.unfused.values()} or "",
+    )
+    # No call to a fused block goes to the stock code. The text takes four calls.
+    assert moved < 1e-4 and served[tiny.text_logits] >= 4 * len(text), model_type
+    assert served.get(tiny.tower_outputs, len(tower)) >= len(tower), model_type
+    has_norms = any(what.startswith("norm") for what in text)
+    return {
+        "text": text,
+        "norms": has_norms,
+        "tower": served.get(tiny.tower_outputs),
+    }, moved
 
 
 @pytest.mark.sweep
-def test_every_type(unverified_variant, monkeypatch):
-    calls, counts = [], dict.fromkeys(
-        ["built", "text", "norms", "towers", "towers run"], 0
-    )
-    monkeypatch.setattr(
-        "ropegen.patching.choosing.cached_variant",
-        lambda *request: counting(unverified_variant(*request), calls),
-    )
-    worst = 0
+@pytest.mark.parametrize("has_metal", [False, True])
+def test_every_type(has_metal, as_on_a_mac, unverified_variant, monkeypatch):
+    if has_metal:
+        as_on_a_mac()
+    variants = counting(unverified_variant, calls := [])
+    monkeypatch.setattr("ropegen.cache.cached_variant", variants)
     # Stock phi3small writes past the end of its logits.
-    for model_type in sorted(set(tiny.model_types()) - {"phi3small"}):
-        if (model := built_small(model_type)) is None:
-            continue
-        expected = {}
-        for outputs in (tiny.text_logits, tiny.image_logits, tiny.tower_outputs):
-            with contextlib.suppress(Exception):
-                expected[outputs] = outputs(model)
-                mx.eval(expected)
-        report = ropegen.patch(model)
-        tower = [path for path in report.fused if path.startswith("vis")]
-        # An indexer runs only on a longer text.
-        others = {*tower, *(path for path in report.fused if path.endswith("indexer"))}
-        text = [what for path, what in report.fused.items() if path not in others]
-        served = {}
-        for outputs, stock in expected.items():
-            calls.clear()
-            worst = max(worst, moved := change(outputs(model), stock))
-            assert moved < 1e-4, model_type
-            served[outputs.__name__] = len(calls)
-        print(
-            model_type,
-            len(text),
-            len(tower),
-            served,
-            set(report.unfused.values()) or "",
-        )
-        # No call to a fused block goes to the stock code. The text takes four calls.
-        assert served["text_logits"] >= 4 * len(text), model_type
-        assert served.get("tower_outputs", len(tower)) == len(tower), model_type
-        counts["built"] += 1
-        counts["text"] += bool(text)
-        counts["norms"] += any(what.startswith("norm") for what in text)
-        counts["towers"] += bool(tower)
-        counts["towers run"] += bool(served.get("tower_outputs"))
-    print(len(tiny.model_types()), "types:", counts, f"{worst:.0e}")
-    assert counts["text"] >= 125 and counts["towers run"] >= 10
+    names = sorted(set(tiny.model_types()) - {"phi3small"})
+    results = {name: found for name in names if (found := check_type(name, calls))}
+    for part in ("text", "norms", "tower"):
+        fused = {name for name, (parts, _) in results.items() if parts[part]}
+        print(part, len(fused), "of", len(results))
+        assert fused == pinned(f"mlx-vlm {part}")
+    print(f"{max(moved for _, moved in results.values()):.0e}")

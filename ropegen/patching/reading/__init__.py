@@ -1,5 +1,1 @@
-"""Finds out what a model's code computes, by calling it."""
-
-from ropegen.patching.reading.modules import model_specs
-
-__all__ = ["model_specs"]
+"""Works out what a model's own code computes."""

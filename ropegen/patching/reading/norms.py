@@ -1,95 +1,102 @@
-"""Finds out, by calling it, whether a module is an RMSNorm over the last axis."""
+"""Lets an RMSNorm wait for the rotation that follows it."""
 
+import ast
 import contextlib
-import itertools
-import operator
-from typing import Any, cast
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx.nn.layers.base import Module
-from mlx.utils import tree_flatten
 
-from ropegen.patching.finding import attributes, fingerprint, has_layers
-from ropegen.patching.reading.tracing import FLOAT_TYPES, run, trace
-from ropegen.patching.runtime.calls import NormForm, NormNotes
-from ropegen.patching.runtime.classes import stock_copy
-from ropegen.patching.verdicts import LeftAlone, Verdicts
-from ropegen.verify.oracle import rms_norm
+from ropegen.patching.reading.written_norms import Deferred, Waiting, WrittenOut
+from ropegen.patching.refusal import LeftAlone
+from ropegen.patching.source import build_method, method_tree
+from ropegen.patching.syntax import Scope, load, quick_attribute, uses
+
+# For a norm with no weight, which takes every width.
+_ANY_WIDTH = 16
+_handle = mx.array.__copy__
 
 
-def read_norm(module: Module, width: int, verdicts: Verdicts) -> NormNotes | None:
-    """For inputs of this width. The module's own weight is not evaluated."""
-    weights = dict(cast(Any, tree_flatten(module.parameters())))  # type: ignore[no-untyped-call]
-    name = next(iter(weights), None)
-    has_weight = (
-        len(weights) == 1 and name in module and weights[name].shape == (width,)
-    )
-    if has_layers(module) or (weights and not has_weight):
+def defer_rms_norm(
+    x: mx.array, weight: mx.array | None, eps: float, shift: float = 0.0
+) -> Waiting:
+    """`mx.fast.rms_norm(x, shift + weight, eps)`, left for later if it keeps x's dtype."""
+    # With fewer axes, the transposes that may follow could move the last one.
+    if x.ndim > 3:
+        # Handles of their own, which no write in place can reach. No data is copied.
+        if weight is None:
+            return _handle(x), (None, (eps, shift))
+        if weight.dtype == x.dtype or (x.dtype == mx.float32 and not shift):
+            return _handle(x), (_handle(weight), (eps, shift))
+    return _normalised(x, weight, eps, shift), None
+
+
+def finish_norm(x: mx.array, norm: Deferred) -> mx.array:
+    return x if norm is None else _normalised(x, norm[0], *norm[1]).astype(x.dtype)
+
+
+def _normalised(x: mx.array, weight: Any, eps: float, shift: float) -> mx.array:
+    return mx.fast.rms_norm(x, shift + weight if shift else weight, eps)
+
+
+@functools.cache
+def waiting_form(cls: type, call: Any) -> Callable[[Module, mx.array], Waiting]:
+    """What to call in place of a layer of this class and `__call__`, so that its norm may wait."""
+    with contextlib.suppress(LeftAlone):
+        if twin := type(call) is FunctionType and _with_last_step_deferred(cls, call):
+            return twin
+    return WrittenOut()
+
+
+def is_norm(module: Module) -> bool:
+    """Whether it can wait, as far as that shows before a call. No weight is evaluated."""
+    form = waiting_form(type(module), type(module).__call__)
+    if not isinstance(form, WrittenOut):
+        return True
+    weight = module.get("weight", mx.zeros(_ANY_WIDTH))
+    x = mx.zeros((1, 1, 1, *weight.shape), weight.dtype)
+    return weight.ndim == 1 and form.find(module, x) is not None
+
+
+def _with_last_step_deferred(cls: type, call: FunctionType) -> FunctionType | None:
+    """For a layer that ends in `return mx.fast.rms_norm(...)`. All its own code runs."""
+    if "rms_norm" not in call.__code__.co_names:
         return None
-    settings = {
-        key: value
-        for key, value in attributes(module).items()
-        if (isinstance(value, int | float | str) and key != "_training")
-        or (value is None and not key.startswith("_"))
-    }
-    numbers = [float(v) for v in settings.values() if isinstance(v, int | float)]
-
-    def find_form() -> NormForm | None:
-        with contextlib.suppress(Exception):  # Someone else's code.
-            form = _form(module, name, width, numbers, is_training=False)
-            if form and form == _form(module, name, width, numbers, is_training=True):
-                return form
-        return None
-
-    if form := verdicts.recall((fingerprint(module, *weights), name, width), find_form):
-        read = operator.attrgetter("__class__", *settings)
-        cls = type(module)
-        return NormNotes(cls, cls.__call__, read, read(module), width, name, form)
+    scope = Scope(call, tree := method_tree(call), cls)
+    *earlier, last = tree.body
+    match tree.args.args, last:
+        case [_, ast.arg(x), *_], ast.Return(ast.Call() as norm):
+            arguments = rms_norm_arguments(scope, norm)
+            steps = (node for step in earlier for node in ast.walk(step))
+            if (
+                arguments
+                and ast.unparse(arguments[0]) == x
+                and not any(uses(node, x) for node in [*earlier, *arguments[1:]])
+                and not any(isinstance(node, ast.Return) for node in steps)
+            ):
+                norm.func = load(name := scope.fresh("defer_rms_norm"))
+                norm.args, norm.keywords = arguments, []
+                return build_method(tree, call, {name: defer_rms_norm})
     return None
 
 
-def _form(
-    module: Module,
-    weight_name: str | None,
-    width: int,
-    numbers: list[float],
-    is_training: bool,
-) -> NormForm | None:
-    """Its eps, and what it adds to its weight. Its own `numbers` suggest both."""
-
-    def call(x: mx.array, weight: mx.array) -> list[mx.array]:
-        twin = stock_copy(module).train(is_training)
-        if weight_name:
-            twin[weight_name] = weight
-        # Twice, as it may keep a private cache. It may not count or record its calls.
-        before, outputs = attributes(twin), [twin(x), twin(x)]
-        for key, value in attributes(twin).items():
-            if not key.startswith("_") and before.get(key) is not value:
-                raise LeftAlone("a call changes it")
-        return outputs
-
-    draw = np.random.default_rng(0).standard_normal
-    trials = []
-    for shape in [(2, 3, 5, width), (1, 1, 1, width)]:
-        for dtype in FLOAT_TYPES:
-            graph = trace(call, mx.zeros(shape, dtype), mx.zeros(width, dtype))
-            graph.check_smooth()
-            if graph.output_types != [dtype, dtype]:
-                return None
-        # From rows that eps rules to rows that dwarf it.
-        sizes = np.logspace(-8, 3, np.prod(shape[:-1])).reshape(*shape[:-1], 1)
-        x, weight = (a.astype(np.float32) for a in (draw(shape) * sizes, draw(width)))
-        trials += [(x, weight, y) for y in run(call, mx.array(x), mx.array(weight))]
-
-    def fits(eps: float, offset: float) -> bool:
-        for x, weight, output in trials:
-            scale = offset + weight.astype(float) if weight_name else 1.0
-            expected = rms_norm(x.astype(float), scale, eps)
-            if output.shape != x.shape or not np.allclose(output, expected, 1e-5, 0):
-                return False
-        return True
-
-    epsilons = [n for n in (*numbers, 1e-5, 1e-6) if n > 0]
-    forms = itertools.product(epsilons, (0.0, 1.0, *numbers))
-    return next((form for form in forms if fits(*form)), None)
+def rms_norm_arguments(scope: Scope, call: ast.Call) -> list[ast.expr] | None:
+    """The arguments for `defer_rms_norm`, if this is a call of `mx.fast.rms_norm`."""
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    keywords = [keyword.arg for keyword in call.keywords]
+    if (
+        scope.value(call.func) is not mx.fast.rms_norm
+        or keywords != ["x", "weight", "eps"][len(call.args) :]
+        or len(arguments) != 3
+    ):
+        return None
+    x, weight, eps = arguments
+    match weight:
+        case ast.BinOp(ast.Constant(1), ast.Add(), inner) | ast.BinOp(
+            inner, ast.Add(), ast.Constant(1)
+        ) if scope.attribute(inner):
+            return [x, quick_attribute(scope, inner), eps, ast.Constant(1.0)]
+    return [x, quick_attribute(scope, weight), eps]

@@ -1,1 +1,1 @@
-"""Decides what may be fused or swapped, and makes the classes that do it."""
+"""Rewrites the methods that rotate. The result is right for any instance of the class."""

@@ -1,79 +1,119 @@
-"""Names the methods and calls that may rotate. Calling them decides whether they do."""
+"""Guesses, from names, which calls rotate. A wrong guess only costs a refusal later."""
 
-import dis
+import ast
 import functools
 import inspect
-import itertools
 import re
-from collections.abc import Collection, Mapping
-from types import FunctionType
+from collections.abc import Collection, Iterator
+from types import CodeType
 from typing import Any
 
-from mlx.nn.layers.base import Module
+import mlx.core as mx
 
-from ropegen.patching.finding import ROPE_NAME, Place, methods, parameter_names
-from ropegen.patching.rewriting.sites import Callee, Site, gather_sites
-from ropegen.patching.rewriting.source import method_tree
-from ropegen.patching.rewriting.syntax import Scope
-from ropegen.patching.runtime.classes import stock_class
+from ropegen.patching.modules import ROPE_NAME
+from ropegen.patching.source import mentions, stock_function
+from ropegen.patching.syntax import Scope, names, operands, stored
 
-_ATTENTION_NAME = re.compile("Attention|Attn|MLA")
-
-
-def _is_rope_function(value: Any, name: str) -> bool:
-    return (
-        callable(value) and not inspect.isclass(value) and bool(ROPE_NAME.search(name))
-    )
+HEADS_NAME = re.compile(r"(^|_)(x?[qk]s?\d?(_|$)|quer|key)")
+_TABLES_NAME = re.compile(
+    r"cos|sin(?!gle)|freq|emb|rope|rotary|pos|angle|table|cis|cache|^pe$|ids$"
+)
 
 
-def rotating_methods(
-    stock: type, ropes: Collection[str]
-) -> list[tuple[type, str, FunctionType]]:
-    """The methods that can run, and that name a RoPE module or function."""
-    found, hidden = [], set()
-    for cls, name, method in methods(stock):
-        inner = inspect.unwrap(method)
-        used = inner.__code__.co_names
-        if name not in hidden and any(
-            n in ropes or _is_rope_function(inner.__globals__.get(n), n) for n in used
-        ):
-            found.append((cls, name, method))
-        if not {"super", name} <= set(used):
-            hidden.add(name)
-    return found
-
-
-@functools.cache
-def possible_sites(
-    stock: type, method: FunctionType, ropes: frozenset[str]
-) -> tuple[Scope, list[Site]]:
-    def may_rotate(callee: Callee, _: bool) -> bool:
-        module, function = callee
-        return module in ropes if module else bool(ROPE_NAME.search(str(function)))
-
-    scope = Scope(stock, method, method_tree(method))
-    return scope, gather_sites(scope, may_rotate)
-
-
-def is_called(stock: type, name: str) -> bool:
-    """Whether calling the block may lead to this method."""
-    return name == "__call__" or any(
-        name in inspect.unwrap(method).__code__.co_names
-        for _, other, method in methods(stock)
-        if other != name
-    )
-
-
-def is_attention(block: Module, ropes: Mapping[str, Place]) -> bool:
-    if any("offset" in parameter_names(rope.module) for rope in ropes.values()):
+def may_rotate(function: Any, ropes: Collection[str] = (), depth: int = 2) -> bool:
+    """Whether its source is worth reading: it, or what it calls, names a rotation."""
+    function = inspect.unwrap(function)
+    used = mentions(function.__code__)
+    if any(name in ropes or ROPE_NAME.search(name) for name in used):
         return True
-    stock = stock_class(type(block))
-    return bool(_ATTENTION_NAME.search(stock.__name__)) and (
-        bool(ropes or rotating_methods(stock, ())) or _calls_fast_rope(stock)
+    named = [function.__globals__.get(name) for name in used]
+    named += [
+        getattr(c, name, None) for c in named if inspect.isclass(c) for name in used
+    ]
+    return any(
+        is_built_like_a_helper(inner) or (depth and may_rotate(inner, (), depth - 1))
+        for inner in named
+        if inspect.isfunction(inner) or inspect.ismethod(inner)
     )
 
 
+def is_built_like_a_helper(function: Any) -> bool:
+    code = (
+        getattr(stock_function(function), "__code__", None)
+        if inspect.isroutine(function)
+        else None
+    )
+    return isinstance(code, CodeType) and _mixes_columns(code)
+
+
 @functools.cache
-def _calls_fast_rope(stock: type) -> bool:
-    steps = (i.argval for *_, m in methods(stock) for i in dis.get_instructions(m))
-    return ("fast", "rope") in itertools.pairwise(steps)
+def _mixes_columns(code: CodeType) -> bool:
+    used = mentions(code)
+    has_tables = {"c", "s"} <= used or any("cos" in name for name in used)
+    makes_tables = {"arange", "exp"} & used
+    return (
+        has_tables
+        and not makes_tables
+        and any(re.search("concatenate|stack|rotate", n) for n in used)
+    )
+
+
+def callee_name(scope: Scope, call: ast.Call) -> str:
+    return ast.unparse(call.func).removeprefix(f"{scope.self_name}.")
+
+
+def rotating_calls(
+    scope: Scope, ropes: Collection[str], layers: Collection[str], is_in_rope: bool
+) -> Iterator[ast.Call]:
+    """`ropes` and `layers` name the block's RoPE modules, and its other modules."""
+    parameters = {*(arg.arg for arg in scope.tree.args.args)} - {scope.self_name}
+    for statement in ast.walk(scope.tree):
+        if not isinstance(
+            statement, ast.Assign | ast.AnnAssign | ast.Return | ast.Expr
+        ):
+            continue
+        targets = stored(statement) | {
+            node.attr
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        }
+        if targets and all(
+            _TABLES_NAME.search(name) and not HEADS_NAME.search(name)
+            for name in targets
+        ):
+            continue
+        for call in ast.walk(statement):
+            if isinstance(call, ast.Call) and _is_named_so(scope, call, ropes, layers):
+                given = names(*operands(call).values()) - {scope.self_name}
+                if (
+                    any(map(HEADS_NAME.search, given | targets))
+                    or given & targets
+                    or (is_in_rope and given & parameters)
+                ):
+                    yield call
+
+
+def _is_named_so(
+    scope: Scope, call: ast.Call, ropes: Collection[str], layers: Collection[str]
+) -> bool:
+    name, value = callee_name(scope, call), scope.value(call.func)
+    if not re.fullmatch(r"[\w.]+", name) or inspect.isclass(value):
+        return False
+    root = name.partition(".")[0] if name != ast.unparse(call.func) else None
+    if root in ropes or value is mx.fast.rope:
+        return bool(call.args or call.keywords)
+    is_starred = any(isinstance(argument, ast.Starred) for argument in call.args)
+    takes_tables = is_starred or len(operands(call)) > 1
+    if root in layers or scope.array_step(call):
+        return False
+    if value is None:  # It is an argument or an attribute, and may be a RoPE module.
+        return (
+            bool(ROPE_NAME.search(name))
+            and name.rpartition(".")[2] not in _ARRAY_METHODS
+        )
+    return takes_tables and bool(
+        ROPE_NAME.search(name) or is_built_like_a_helper(value)
+    )
+
+
+_ARRAY_METHODS = {"append", "extend", "get", "pop", "sum"}

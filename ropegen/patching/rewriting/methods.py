@@ -1,149 +1,154 @@
-"""Rewrites a block's methods, and makes the class that has them."""
+"""Rewrites a class's methods in place, and the functions through which they rotate."""
 
 import ast
-import contextlib
 import difflib
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from types import FunctionType
+import inspect
+import threading
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
 from typing import Any
 
-from mlx.nn.layers.base import Module
+from ropegen.patching import calls, rope_calls
+from ropegen.patching.modules import methods
+from ropegen.patching.refusal import LeftAlone
+from ropegen.patching.rewriting.candidates import may_rotate, rotating_calls
+from ropegen.patching.rewriting.inline import split_off_helper
+from ropegen.patching.rewriting.norms import Norm, find_norms
+from ropegen.patching.rewriting.sites import Site, gather_sites
+from ropegen.patching.rewriting.writer import Writer
+from ropegen.patching.source import build_method, install, method_tree, stock_function
+from ropegen.patching.syntax import Scope, load
 
-from ropegen.patching.finding import methods
-from ropegen.patching.rewriting.dataflow import Move, find_moves
-from ropegen.patching.rewriting.sites import Callee, Site, gather_sites
-from ropegen.patching.rewriting.source import build_method, method_tree
-from ropegen.patching.rewriting.syntax import Scope, assign, load, replace
-from ropegen.patching.runtime import calls, tables
-from ropegen.patching.runtime.classes import Override, stand_in, subclass
-from ropegen.patching.verdicts import LeftAlone
+INLINE = "its own arithmetic"
 
-
-@dataclass(frozen=True)
-class Plan:
-    """What to rewrite. The result is right for any instance, since its calls check."""
-
-    # Each as the name of its class and its own.
-    methods: frozenset[tuple[str, str]]
-    # Each with `Site.is_twice`.
-    callees: frozenset[tuple[Callee, bool]]
-    # Each RMSNorm's name, with its eps and weight offset.
-    norms: frozenset[tuple[str, tuple[float, float]]]
+_lock = threading.RLock()
+# What each method that is in place was rewritten for.
+_installed: dict[tuple[type, str], "Layout"] = {}
 
 
 @dataclass(frozen=True)
+class Layout:
+    """What a module's methods need to know of it."""
+
+    # The names of its RoPE modules, and of its other modules.
+    ropes: frozenset[str] = frozenset()
+    layers: frozenset[str] = frozenset()
+    is_rope: bool = False
+
+
+@dataclass(eq=False)
 class Rewritten:
-    method: FunctionType
+    function: FunctionType
     scope: Scope
     sites: list[Site]
-    moves: list[Move]
+    norms: list[Norm]
     diff: str
+    # The functions that it calls, and that rotate in their turn.
+    followed: list["Rewritten"] = field(default_factory=list)
 
 
-def fused_class(stock: type, plan: Plan) -> type[Module]:
-    return _fused_class(stock, plan, tuple(methods(stock)))
+def rewrite_class(
+    cls: type, layout: Layout
+) -> dict[tuple[type, str], Rewritten | LeftAlone]:
+    """Each method that seems to rotate, or why it cannot be rewritten. None is in place."""
+    results: dict[tuple[type, str], Rewritten | LeftAlone] = {}
+    for owner, name, method in methods(cls):
+        if found := _rewrite(method, owner, layout):
+            results[owner, name] = found
+    return results
+
+
+def install_class(cls: type, layout: Layout) -> None:
+    """Without notes, an instance runs as before. So this changes no model."""
+    with _lock:
+        for owner, name, method in methods(cls):
+            # Another instance may keep its RoPE modules under other names.
+            ropes = layout.ropes | _installed.get((owner, name), layout).ropes
+            wanted = Layout(ropes, layout.layers - ropes, layout.is_rope)
+            known = _installed.get((owner, name))
+            if known and known.ropes == ropes and vars(owner)[name] is not method:
+                continue
+            if isinstance(found := _rewrite(method, owner, wanted), Rewritten):
+                install(owner, name, found.function)
+                _installed[owner, name] = wanted
+
+
+def install_swap(cls: type) -> None:
+    """Lets the patched instances of a class of `mx.fast.rope` modules call a variant."""
+    owner = next(base for base in cls.__mro__ if "__call__" in vars(base))
+    with _lock:
+        if (stock := vars(owner)["__call__"]) is stock_function(stock):
+            install(owner, "__call__", rope_calls.swapped(stock))
 
 
 @functools.cache
-def _fused_class(stock: type, plan: Plan, _methods: object) -> type[Module]:
-    """A subclass for each class with a rewritten method, so that `super()` finds them."""
-    members: dict[type, dict[str, Any]] = {stock: {}}
-    for cls, name, rewritten in rewrites(stock, plan):
-        members.setdefault(cls, {})[name] = Override(rewritten.method, cls, name)
-    own = members.pop(stock)
-    layers = [subclass((cls,), names) for cls, names in members.items()]
-    return stand_in((stock, *layers), own, fused_class, stock, plan)
-
-
-def rewrites(stock: type, plan: Plan) -> Iterator[tuple[type, str, Rewritten]]:
-    for cls, name, method in methods(stock):
-        if (cls.__qualname__, name) in plan.methods:
-            # A model may be unpickled where the method has no source.
-            with contextlib.suppress(LeftAlone):
-                yield cls, name, _rewrite(stock, cls, method, plan)
-
-
-@functools.cache
-def _rewrite(stock: type, cls: type, method: FunctionType, plan: Plan) -> Rewritten:
-    scope = Scope(stock, method, tree := method_tree(method))
-    before = ast.unparse(tree)
-    sites = gather_sites(scope, lambda *callee: callee in plan.callees)
-    moves = find_moves(scope, sites, dict(plan.norms))
-    writer = _Writer(scope)
-    for move in reversed(moves):
-        writer.defer(move)
-    for site in sites:
-        writer.fuse(site)
-    title = f"{cls.__module__}.{cls.__qualname__}.{tree.name}"
+def _rewrite(
+    function: FunctionType, owner: type | None, layout: Layout, depth: int = 0
+) -> Rewritten | LeftAlone | None:
+    """With no `owner`, it is no method, and its twin takes the block as a keyword."""
+    is_applying = layout.is_rope and owner is not None
+    if not (is_applying or may_rotate(function, layout.ropes)):
+        return None
+    try:
+        tree = method_tree(function)
+    except LeftAlone as reason:
+        return reason if may_rotate(function, layout.ropes) else None
+    scope, before = Scope(function, tree, owner), ast.unparse(tree)
+    if not (block := scope.self_name if owner else calls.BLOCK_KEYWORD):
+        return None
+    writer = Writer(scope, block)
+    found = list(rotating_calls(scope, layout.ropes, layout.layers, layout.is_rope))
+    followed = []
+    for node in [n for n in ast.walk(tree) if isinstance(n, ast.Call) and depth < 3]:
+        inner = _function_called(scope, node)
+        twin = inner and _rewrite(
+            inner, None, Layout(is_rope=layout.is_rope), depth + 1
+        )
+        if isinstance(twin, Rewritten):
+            calls.TWINS[inner] = twin.function
+            followed.append(twin)
+            if node not in found:
+                writer.follow(node)
+    sites = gather_sites(scope, found)
+    if is_applying and not (found or followed):
+        sites = _own_arithmetic(scope, writer)
+    for norm in reversed(norms := find_norms(scope, sites)):
+        writer.defer(norm)
+    if not ((written := writer.rotate(sites)) or followed):
+        return None
+    if owner is None:
+        tree.args.kwonlyargs.append(ast.arg(block))
+        tree.args.kw_defaults.append(None)
+    title = f"{function.__module__}.{function.__qualname__}"
     after = ast.unparse(ast.fix_missing_locations(tree))
     lines = difflib.unified_diff(
         before.splitlines(), after.splitlines(), title, f"{title} (fused)", lineterm=""
     )
-    new = build_method(tree, cls, method, writer.helpers)
-    return Rewritten(new, scope, sites, moves, "".join(f"{line}\n" for line in lines))
+    new = functools.update_wrapper(
+        build_method(tree, function, writer.helpers), function
+    )
+    diff = "".join(f"{line}\n" for line in lines)
+    return Rewritten(new, scope, written, norms, diff, followed)  # type: ignore[arg-type]
 
 
-class _Writer:
-    def __init__(self, scope: Scope) -> None:
-        self._scope, self._self = scope, load(str(scope.self_name))
-        self.helpers: dict[str, Callable[..., Any]] = {}
+def _function_called(scope: Scope, node: ast.Call) -> Any:
+    """A plain function, a static method or a class method. Methods are rewritten anyway."""
+    value = scope.value(node.func)
+    match node.func:
+        case ast.Attribute(ast.Name(owner), name) if owner == scope.self_name:
+            if isinstance(inspect.getattr_static(scope.cls, name, None), FunctionType):
+                return None
+    function = value.__func__ if isinstance(value, MethodType) else value
+    return stock_function(function) if type(function) is FunctionType else None
 
-    def _helper(self, function: Callable[..., Any]) -> ast.Name:
-        known = (name for name, helper in self.helpers.items() if helper is function)
-        name = next(known, None) or self._scope.fresh(function.__name__)
-        self.helpers[name] = function
-        return load(name)
 
-    def defer(self, move: Move) -> None:
-        call, statement = move.call, move.statement
-        norm = self._scope.fresh(move.module or f"{move.name}_norm")
-        if move.module:
-            head = [self._self, ast.Constant(move.module)]
-            call.func, call.args = self._helper(calls.defer_norm), [*head, *call.args]
-        else:
-            call.func = self._helper(calls.defer_rms_norm)
-        steps = [assign(f"{move.name}, {norm}", call, statement)]
-        if move.is_exposed:
-            held: list[ast.expr] = [load(move.name), load(norm)]
-            copies = ast.Call(self._helper(calls.snapshot), held, [])
-            steps.append(assign(f"{move.name}, {norm}", copies, statement))
-        if statement.value is not call:
-            transposed = replace(statement.value, call, load(move.name))
-            steps.append(assign(move.name, transposed, statement))
-        at = move.body.index(statement)
-        move.body[at : at + 1] = steps
-        if move.conditions:
-            tree = self._scope.tree
-            start = ast.get_docstring(tree) is not None
-            tree.body.insert(start, assign(norm, ast.Constant(None), tree.body[0]))
-        for branch, name in move.leftovers:
-            finish = self._helper(calls.finish_norm)
-            value = ast.Call(finish, [load(name), load(norm)], [])
-            branch.insert(0, assign(name, value, statement))
-        for site, side in move.takers:
-            site.norms[side] = norm
-
-    def fuse(self, site: Site) -> None:
-        call, (module, function) = site.call, site.callee
-        helper: Callable[..., Any]
-        head: list[ast.expr]
-        if module and site.is_twice:
-            helper, head = calls.rotate_twice, [self._self, ast.Constant(module)]
-        elif module:
-            helper = calls.rotate_pair
-            head = [self._self, ast.Constant(module), ast.Constant(function)]
-        elif site.is_twice:
-            helper, head = tables.rotate_by_angles, [self._self, call.func]
-        else:
-            helper, head = tables.rotate_by_tables, [call.func]
-        norms = [load(name) if name else ast.Constant(None) for name in site.norms]
-        site.statement.value = ast.copy_location(
-            ast.Call(
-                self._helper(helper),
-                [*head, *call.args[:2], *norms, *call.args[2:]],
-                call.keywords,
-            ),
-            call,
-        )
+def _own_arithmetic(scope: Scope, writer: Writer) -> dict[ast.expr, Site]:
+    if "fast" in scope.function.__code__.co_names:
+        return {}
+    if not (found := split_off_helper(scope, name := scope.fresh("rotate"))):
+        return {}
+    helper, node = found
+    writer.helpers[name] = build_method(helper, scope.function, {})
+    node.func = writer.helper(MethodType, load(name), load(str(scope.self_name)))
+    return {node: Site(INLINE, node)}

@@ -1,13 +1,14 @@
-"""Finds where a method rotates q and k, and makes that one statement."""
+"""Gives each rotating call a statement of its own, and finds the two that form a pair."""
 
 import ast
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FunctionType
-from typing import NamedTuple, cast
+from typing import Any
 
-from ropegen.patching.rewriting.syntax import (
+import mlx.core as mx
+
+from ropegen.patching.rewriting.candidates import HEADS_NAME, callee_name
+from ropegen.patching.syntax import (
     Conditions,
     Scope,
     assign,
@@ -16,58 +17,58 @@ from ropegen.patching.rewriting.syntax import (
     is_plain,
     load,
     names,
+    operands,
     replace,
+    stored,
 )
-
-
-class Callee(NamedTuple):
-    """`self.module(...)`, `self.module.function(...)` or a global `function(...)`."""
-
-    module: str | None
-    function: str | None
-
-    def __str__(self) -> str:
-        return ".".join(filter(None, self))
 
 
 @dataclass(eq=False)
 class Site:
-    """The statement `q, k = callee(q, k, ...)`."""
+    """A call that may rotate."""
 
-    callee: Callee
-    # Whether it stands for two calls, `callee(q, ...)` and `callee(k, ...)`.
-    is_twice: bool
-    arrays: tuple[str, str]
+    name: str
     call: ast.Call
-    statement: ast.Assign
-    conditions: Conditions
-    # The variables that hold q's and k's deferred norms.
-    norms: list[str | None] = field(default_factory=lambda: [None, None])
-
-    @property
-    def others(self) -> list[ast.expr]:
-        return [*self.call.args[2:], *(keyword.value for keyword in self.call.keywords)]
-
-
-def callee_of(node: ast.AST, scope: Scope) -> Callee | None:
-    match node:
-        case ast.Call(target) if module := scope.attribute(target):
-            return Callee(module, None)
-        case ast.Call(ast.Attribute(owner, name)) if module := scope.attribute(owner):
-            return Callee(module, name)
-        case ast.Call(ast.Name(name) as target):
-            if isinstance(scope.global_value(target), FunctionType):
-                return Callee(None, name)
-    return None
+    conditions: Conditions = ()
+    # The variable that holds the deferred norm of each argument that has one.
+    norms: dict[Any, str] = field(default_factory=dict)
+    # The variable that was made for its result, if it stood inside an expression.
+    temporary: str | None = None
+    is_paired: bool = False
+    # Whether it seems to be given both q and k.
+    takes_both: bool = False
 
 
-def gather_sites(scope: Scope, rotates: Callable[[Callee, bool], bool]) -> list[Site]:
-    """Gives each site a statement. `rotates` is asked about a callee and `is_twice`."""
-    finder = _Finder(scope, rotates)
+@dataclass
+class Pair:
+    """`a = first(...)`, the statements `between`, and `b = second(...)`."""
+
+    first: Site
+    second: Site
+    targets: tuple[str, str]
+    # Where it ends in its body.
+    end: int
+    between: list[ast.stmt]
+    # Statements from between that reshape `a`, and must now come last.
+    after: list[ast.stmt]
+    # The one argument in which the two calls differ.
+    slot: Any
+    # In `a = wrapper(first(...))`, that function.
+    wrapper: ast.expr | None
+
+
+def gather_sites(scope: Scope, calls: list[ast.Call]) -> dict[ast.expr, Site]:
+    sites: dict[ast.expr, Site] = {c: Site(callee_name(scope, c), c) for c in calls}
+    for site in sites.values():
+        given = [names(argument) for argument in operands(site.call).values()]
+        site.takes_both = sum(any(map(HEADS_NAME.search, n)) for n in given) > 1
     for body, conditions in bodies(scope.tree.body):
-        steps = [step for statement in body for step in finder.unnested(statement)]
-        body[:] = finder.merged(steps, conditions)
-    return finder.sites
+        for statement in body:  # Inner bodies come later, and refine this.
+            for call in sites.keys() & ast.walk(statement):
+                sites[call].conditions = conditions
+        steps = (step for statement in body for step in _split(statement, scope))
+        body[:] = [s for step in steps for s in _unnested(step, scope, sites)]
+    return sites
 
 
 def _split(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
@@ -91,160 +92,86 @@ def _split(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
     return [statement]
 
 
-def _first_evaluated(node: ast.expr | None) -> Iterator[list[ast.expr]]:
-    """The operands of an expression, from the first that runs code; then that one's."""
+def _first_to_run(node: ast.expr | None) -> Iterator[ast.expr]:
+    """An expression, the first of its operands that runs any code, that one's, and so on."""
     while node:
+        yield node
         match node:
             case ast.Tuple(parts) | ast.List(parts):
                 pass
-            case ast.Call(function, parts) if is_plain(function):
-                pass
-            case ast.Call(ast.Attribute(owner)):
-                parts = [owner]
+            case ast.Call(function) if is_plain(function):
+                parts = list(operands(node).values())
+            case ast.Call(ast.Attribute(part)) | ast.Subscript(part) | ast.BinOp(part):
+                parts = [part]
             case _:
                 return
-        rest = list(
-            itertools.dropwhile(lambda p: isinstance(p, ast.Name | ast.Constant), parts)
-        )
-        yield rest
-        node = rest[0] if rest else None
-
-
-class _Finder:
-    def __init__(self, scope: Scope, rotates: Callable[[Callee, bool], bool]) -> None:
-        self._scope, self._rotates = scope, rotates
-        self.sites: list[Site] = []
-
-    def unnested(self, statement: ast.stmt) -> list[ast.stmt]:
-        """With a statement each for two rotations, as in `f(rope(q), rope(k), v)`."""
-        steps = _split(statement, self._scope)
-        if steps == [statement] and isinstance(statement, ast.Assign | ast.Return):
-            for operands in _first_evaluated(statement.value):
-                if len(operands) > 1 and all(map(self._rotation_in, operands[:2])):
-                    for side, value in zip("qk", operands, strict=False):
-                        name = self._scope.fresh(f"rotated_{side}")
-                        steps.insert(-1, assign(name, value, statement))
-                        replace(cast(ast.expr, statement.value), value, load(name))
-                    break
-        return steps
-
-    def merged(
-        self, body: list[ast.stmt], conditions: Conditions
-    ) -> Iterator[ast.stmt]:
-        while body:
-            first = body.pop(0)
-            if joint := self._joint(first, conditions):
-                yield from joint
-            elif body and (pair := self._pair(first, body[0], conditions)):
-                del body[0]
-                yield from pair
-            else:
-                yield first
-
-    def _callee(self, node: ast.expr, is_twice: bool = True) -> Callee | None:
-        callee = callee_of(node, self._scope)
-        if not (
-            callee and self._rotates(callee, is_twice) and isinstance(node, ast.Call)
-        ):
-            return None
-        is_unpacking = any(isinstance(arg, ast.Starred) for arg in node.args)
-        is_unpacking |= any(keyword.arg is None for keyword in node.keywords)
-        return callee if node.args and not is_unpacking else None
-
-    def _joint(self, statement: ast.stmt, conditions: Conditions) -> list[ast.stmt]:
-        match statement:
-            case ast.Assign(
-                [ast.Tuple([ast.Name(a), ast.Name(b)])], ast.Call(_, [q, k, *_]) as call
-            ) if a != b and (callee := self._callee(call, is_twice=False)):
-                outputs = [(a, call, call), (b, call, call)]
-                return self._site(callee, call, (q, k), outputs, conditions)
-        return []
-
-    def _pair(
-        self, first: ast.stmt, second: ast.stmt, conditions: Conditions
-    ) -> list[ast.stmt]:
-        one, two = self._rotation(first), self._rotation(second)
-        if not (one and two):
-            return []
-        (a, after_q, q_call), (b, _, k_call) = one, two
-        callee, k = self._callee(q_call), k_call.args[0]
-        shared = [*q_call.args[1:], *q_call.keywords]
-        # k is now computed before q's rotation and what follows it, and the shared
-        # arguments once, after k. So none of these may read or change another.
-        steps = itertools.takewhile(
-            lambda n: n is not q_call, self._scope.chain(after_q)
-        )
-        *k_steps, k_source = self._scope.chain(k)
-        if not (
-            callee
-            and callee == self._callee(k_call)
-            and (not callee.module or _is_offset(shared))
-            and a != b
-            and {a, b} <= self._scope.private
-            and _same(shared, [*k_call.args[1:], *k_call.keywords])
-            and is_plain(*shared, k_source)
-            and not self._scope.reads_property(*shared)
-            and a not in names(k, *shared)
-            and b not in names(after_q)
-            and not (self._has_layer(list(steps)) and self._has_layer(k_steps))
-        ):
-            return []
-        q = q_call.args[0]
-        call = ast.Call(q_call.func, [q, k, *q_call.args[1:]], q_call.keywords)
-        return self._site(
-            callee, ast.copy_location(call, q_call), (q, k), [one, two], conditions
+        node = next(
+            (p for p in parts if not isinstance(p, ast.Name | ast.Constant)), None
         )
 
-    def _has_layer(self, steps: list[ast.expr]) -> bool:
-        """Layers may draw random numbers, so they keep their order."""
-        return any(callee_of(step, self._scope) for step in steps)
 
-    def _rotation(self, statement: ast.stmt) -> tuple[str, ast.expr, ast.Call] | None:
-        """The target, value and rotation of `target = steps(rotation(...))`."""
-        if (assigned := assigned_name(statement)) and (
-            call := self._rotation_in(assigned[1])
-        ):
-            return *assigned, call
+def _unnested(
+    statement: ast.stmt, scope: Scope, sites: dict[ast.expr, Site]
+) -> Iterator[ast.stmt]:
+    """Moves out whatever runs first anyway: a rotation, or a norm that one is given."""
+
+    def is_layer(node: ast.expr) -> bool:
+        return isinstance(node, ast.Call) and bool(
+            scope.attribute(node.func) or scope.value(node.func) is mx.fast.rms_norm
+        )
+
+    while isinstance(statement, ast.Assign | ast.Return) and statement.value:
+        whole, *parts = _first_to_run(statement.value)
+        if whole in sites and any(map(is_layer, parts)):
+            part, name = parts[0], scope.fresh("normed")
+        elif inner := [part for part in parts if part in sites]:
+            part, name = inner[0], scope.fresh("rotated")
+            sites[part].temporary = name
+        else:
+            break
+        replace(whole, part, load(name))
+        yield from _unnested(assign(name, part, statement), scope, sites)
+    yield statement
+
+
+def find_pair(
+    body: list[ast.stmt], start: int, scope: Scope, sites: dict[ast.expr, Site]
+) -> Pair | None:
+    """The first call waits for the second, and so must whatever uses its result."""
+    if not ((head := assigned_name(body[start])) and (first := sites.get(head[1]))):
         return None
-
-    def _rotation_in(self, value: ast.expr) -> ast.Call | None:
-        steps = self._scope.chain(value)
-        return next(
-            (n for n in steps if isinstance(n, ast.Call) and self._callee(n)), None
-        )
-
-    def _site(
-        self,
-        callee: Callee,
-        call: ast.Call,
-        inputs: tuple[ast.expr, ast.expr],
-        outputs: Sequence[tuple[str, ast.expr, ast.Call]],
-        conditions: Conditions,
-    ) -> list[ast.stmt]:
-        before, after, arrays = [], [], []
-        for given, (target, value, rotation) in zip(inputs, outputs, strict=True):
-            is_in_place = isinstance(given, ast.Name) and given.id == target
-            arrays.append(array := target if is_in_place else self._scope.fresh(target))
-            if not is_in_place:
-                before.append(assign(array, given, call))
-            if not is_in_place or value is not rotation:
-                after.append(
-                    assign(target, replace(value, rotation, load(array)), call)
-                )
-        call.args[:2] = map(load, arrays)
-        statement = assign(", ".join(arrays), call, call)
-        is_twice = outputs[0][2] is not call
-        pair = arrays[0], arrays[1]
-        self.sites.append(Site(callee, is_twice, pair, call, statement, conditions))
-        return [*before, statement, *after]
-
-
-def _is_offset(arguments: Sequence[ast.AST]) -> bool:
-    match arguments:
-        case [] | [ast.expr()] | [ast.keyword("offset")]:
-            return True
-    return False
-
-
-def _same(ours: list[ast.AST], theirs: list[ast.AST]) -> bool:
-    return list(map(ast.dump, ours)) == list(map(ast.dump, theirs))
+    target, wrapper, start = head[0], None, start + 1
+    match body[start : start + 1]:
+        case [ast.Assign([ast.Name(name)], ast.Call(function, [ast.Name(given)], []))]:
+            is_array_step = scope.array_step(body[start].value)  # type: ignore[attr-defined]
+            if (
+                given == target == first.temporary
+                and is_plain(function)
+                and not is_array_step
+            ):
+                target, wrapper, start = name, function, start + 1
+    waiting = {target}
+    between: list[ast.stmt] = []
+    after: list[ast.stmt] = []
+    for end, statement in enumerate(body[start:], start + 1):
+        if not (isinstance(statement, ast.Assign) and waiting <= scope.private):
+            return None
+        assigned = assigned_name(statement)
+        if waiting & names(statement):
+            if not (assigned and scope.is_pure(statement.value)):
+                return None
+            waiting.add(assigned[0])
+            after.append(statement)
+        elif after and (stored(statement) & names(*after) or not stored(statement)):
+            return None
+        elif second := sites.get(statement.value):
+            ours, theirs = operands(first.call), operands(second.call)
+            if not (assigned and first.name == second.name and [*ours] == [*theirs]):
+                return None
+            slots = [s for s in ours if ast.dump(ours[s]) != ast.dump(theirs[s])] or [0]
+            targets = target, assigned[0]
+            pair = Pair(first, second, targets, end, between, after, slots[0], wrapper)
+            return pair if len(slots) == 1 else None
+        else:
+            between.append(statement)
+    return None

@@ -1,16 +1,18 @@
 """Questions about expressions that the pass asks before it moves one."""
 
 import ast
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import mlx.core as mx
 
-from ropegen.patching.verdicts import LeftAlone
-
-_ARRAY_METHODS = {"astype", "flatten", "reshape", "squeeze", "swapaxes", "transpose"}
+_ARRAY_STEPS = {
+    *("astype", "contiguous", "expand_dims", "flatten", "moveaxis", "reshape", "split"),
+    *("squeeze", "swapaxes", "transpose", "unflatten"),
+}
 _PLAIN_NODES = (
     *(ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice, ast.Tuple),
     *(ast.List, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp),
@@ -28,6 +30,21 @@ def names(*nodes: ast.AST) -> set[str]:
 def is_plain(*nodes: ast.AST) -> bool:
     """With no call in it, so that evaluating it once does for twice."""
     return all(isinstance(n, _PLAIN_NODES) for node in nodes for n in ast.walk(node))
+
+
+def stored(*nodes: ast.AST) -> set[str]:
+    found = (n for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name))
+    return {name.id for name in found if not isinstance(name.ctx, ast.Load)}
+
+
+def uses(node: ast.AST, *variables: str) -> bool:
+    """Whether it touches one of these arrays for more than its shape and dtype."""
+    match node:
+        case ast.Attribute(ast.Name(), "dtype" | "ndim" | "shape" | "size"):
+            return False
+        case ast.Name(found):
+            return found in variables
+    return any(uses(child, *variables) for child in ast.iter_child_nodes(node))
 
 
 def assigned_name(statement: ast.stmt) -> tuple[str, ast.expr] | None:
@@ -49,6 +66,17 @@ def assign(targets: str, value: ast.expr, at: ast.AST) -> ast.Assign:
 
 def load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
+
+
+def call(function: ast.expr, *arguments: ast.expr | str | None) -> ast.Call:
+    """A str or None among the arguments is written as a constant."""
+    nodes = [a if isinstance(a, ast.expr) else ast.Constant(a) for a in arguments]
+    return ast.Call(function, nodes, [])
+
+
+def operands(node: ast.Call) -> dict[Any, ast.expr]:
+    """A call's arguments, by position or keyword."""
+    return dict(enumerate(node.args)) | {k.arg: k.value for k in node.keywords}
 
 
 def replace(tree: ast.expr, old: ast.expr, new: ast.expr) -> ast.expr:
@@ -79,23 +107,24 @@ def bodies(
 
 @dataclass
 class Scope:
-    """What the names in one method stand for."""
+    """What the names in one function stand for. Only a method has a `cls` and a `self`."""
 
-    cls: type
-    method: FunctionType
+    function: FunctionType
     tree: ast.FunctionDef
+    cls: type | None = None
 
     def __post_init__(self) -> None:
-        first = [*self.tree.args.posonlyargs, *self.tree.args.args][:1]
-        stored = {
-            node.id
+        bound = [
+            node.arg if isinstance(node, ast.arg) else node.id
             for node in ast.walk(self.tree)
-            if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
-        }
-        self.self_name = next((a.arg for a in first if a.arg not in stored), None)
-        code = self.method.__code__
-        self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        self._taken = self._locals | names(self.tree)
+            if isinstance(node, ast.arg)
+            or (isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load))
+        ]
+        first = [*self.tree.args.posonlyargs, *self.tree.args.args][: bool(self.cls)]
+        self.self_name = next((a.arg for a in first if bound.count(a.arg) == 1), None)
+        code = self.function.__code__
+        self.locals = {*code.co_varnames, *code.co_cellvars}
+        self._taken = self.locals | {*code.co_freevars} | names(self.tree)
         # Locals that no inner function can read.
         self.private = set(code.co_varnames) - set(code.co_cellvars)
 
@@ -115,22 +144,17 @@ class Scope:
                 return name if is_own else None
         return None
 
-    def reads_property(self, *nodes: ast.AST) -> bool:
-        """Whether they run code of the block's, which may answer differently each time."""
-        return any(
-            hasattr(getattr(self.cls, n.attr, None), "__get__")
-            for node in nodes
-            for n in ast.walk(node)
-            if isinstance(n, ast.Attribute) and names(n) == {self.self_name}
-        )
-
-    def global_value(self, node: ast.expr) -> Any:
-        """The value of a global name, or of an attribute of one; else None."""
+    def value(self, node: ast.expr) -> Any:
+        """What a global name, or an attribute of one or of the class, is now; else None."""
         match node:
-            case ast.Name(name) if name not in self._locals:
-                return self.method.__globals__.get(name)
+            case ast.Name(name) if name == self.self_name:
+                return self.cls
+            case ast.Name(name) if name not in self.locals:
+                return self.function.__globals__.get(name)
             case ast.Attribute(owner, name):
-                return getattr(self.global_value(owner), name, None)
+                found = self.value(owner)
+                if isinstance(found, type | ModuleType):
+                    return getattr(found, name, None)
         return None
 
     def array_step(self, node: ast.expr) -> tuple[str, ast.expr, list[ast.expr]] | None:
@@ -138,61 +162,38 @@ class Scope:
         match node:
             case ast.Call(ast.Attribute(owner, name), arguments, keywords):
                 arguments = [*arguments, *(keyword.value for keyword in keywords)]
-                if self.global_value(owner) is mx and arguments:
+                if self.value(owner) is mx and name in _ARRAY_STEPS and arguments:
                     return name, arguments[0], arguments[1:]
-                if name in _ARRAY_METHODS:
+                if name in _ARRAY_STEPS:
                     return name, owner, arguments
         return None
 
-    def operand(self, node: ast.expr) -> ast.expr | None:
-        """The one array that an index, an array method or a layer works on."""
-        match node:
-            case ast.Subscript(array, index) if is_plain(index):
-                return array
-            case ast.Call(layer, [array], []) if self.attribute(layer):
-                return array
-        step = self.array_step(node)
-        return step[1] if step and is_plain(*step[2]) else None
-
-    def chain(self, node: ast.expr | None) -> Iterator[ast.expr]:
-        """An expression, its operand, that one's operand, and so on."""
-        while node:
-            yield node
-            node = self.operand(node)
-
-    def settled_value(self, node: ast.expr, block: Any) -> Any:
-        """The value for `block` of a plain expression that uses no other name.
-
-        Raises LookupError for any other expression.
-        """
-        if not is_plain(node) or not names(node) <= {self.self_name}:
-            raise LookupError
-        code = compile(ast.Expression(node), "<condition>", "eval")
-        try:
-            return eval(code, {str(self.self_name): block})
-        except Exception as error:
-            raise LookupError from error
+    def is_pure(self, node: ast.expr) -> bool:
+        """Plain but for steps that reshape or cast, and so without effect on anything."""
+        if step := self.array_step(node):
+            return all(map(self.is_pure, [step[1], *step[2]]))
+        parts = (n for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr))
+        return isinstance(node, _PLAIN_NODES) and all(map(self.is_pure, parts))
 
     def may_hold(self, conditions: Conditions, block: Any) -> bool:
         """False if the block's own flags rule the conditions out."""
         for test, wanted in conditions:
-            try:
-                if bool(self.settled_value(test, block)) != wanted:
-                    return False
-            except LookupError:
-                continue
+            reads = [n for n in ast.walk(test) if isinstance(n, ast.Attribute)]
+            if is_plain(test) and names(test) == {self.self_name}:
+                code = compile(ast.Expression(test), "<condition>", "eval")
+                # An attribute may not be there before the first call.
+                with contextlib.suppress(AttributeError, TypeError, ValueError):
+                    if all(map(self.attribute, reads)) and wanted != bool(
+                        eval(code, {str(self.self_name): block})
+                    ):
+                        return False
         return True
 
-    def fixed_arguments(
-        self, block: Any, arguments: list[ast.expr], keywords: list[ast.keyword]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The values of arguments that are the same in every call."""
-        try:
-            rest = tuple(self.settled_value(argument, block) for argument in arguments)
-            options = {str(k.arg): self.settled_value(k.value, block) for k in keywords}
-            # A copy, and one that holds only literals.
-            return ast.literal_eval(repr((rest, options)))  # type: ignore[no-any-return]
-        except (LookupError, SyntaxError, ValueError):
-            raise LeftAlone(
-                "its other arguments may differ from call to call"
-            ) from None
+
+def quick_attribute(scope: Scope, node: ast.expr) -> ast.expr:
+    """`self.name`, without `Module.__getattr__`, which runs only after a failed look-up."""
+    if not (name := scope.attribute(node)):
+        return node
+    owner, key = load(str(scope.self_name)), ast.Constant(name)
+    is_item = ast.Compare(key, [ast.In()], [owner])
+    return ast.IfExp(is_item, ast.Subscript(owner, key, ast.Load()), node)

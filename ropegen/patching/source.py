@@ -6,19 +6,26 @@ import ast
 import copy
 import functools
 import linecache
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from ropegen.patching.verdicts import LeftAlone
+from ropegen.patching.refusal import LeftAlone
 
 _FUTURE = __future__.annotations.compiler_flag
 
+# Each function that was put on a class, with the one that it replaced.
+_replaced: dict[Any, FunctionType] = {}
 
-def file_tree(function: FunctionType) -> ast.Module:
-    """The file that defines a function, as it is now; empty if there is none."""
-    lines = linecache.getlines(function.__code__.co_filename, function.__globals__)
-    return _parse("".join(lines))
+
+def install(cls: type, name: str, ours: Callable[..., Any]) -> None:
+    _replaced[ours] = stock_function(vars(cls)[name])
+    setattr(cls, name, ours)
+
+
+def stock_function(function: Any) -> Any:
+    """The model's own function, if this one has taken its place."""
+    return _replaced.get(function, function)
 
 
 @functools.lru_cache(maxsize=16)
@@ -38,7 +45,8 @@ def method_tree(method: FunctionType) -> ast.FunctionDef:
 
 @functools.cache
 def _shared_tree(method: FunctionType) -> ast.FunctionDef:
-    code, file = method.__code__, file_tree(method)
+    code = method.__code__
+    file = _parse("".join(linecache.getlines(code.co_filename, method.__globals__)))
     found = [
         (statement, node)
         for statement in file.body
@@ -65,29 +73,39 @@ def _compiled(body: list[ast.stmt], like: CodeType) -> Iterator[CodeType]:
     """Every code object in some statements. None of them is run."""
     tree = ast.fix_missing_locations(ast.Module(body, []))
     flags = like.co_flags & _FUTURE
-    pending = [compile(tree, like.co_filename, "exec", flags, dont_inherit=True)]
-    while pending:
-        yield (code := pending.pop(0))
-        pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return with_inner(compile(tree, like.co_filename, "exec", flags, dont_inherit=True))
 
 
 def build_method(
-    tree: ast.FunctionDef, cls: type, original: FunctionType, helpers: Mapping[str, Any]
+    tree: ast.FunctionDef, original: FunctionType, helpers: Mapping[str, Any]
 ) -> FunctionType:
     """`tree` with the original's globals, closure and defaults, and with `helpers`."""
     old = original.__code__
     cells = dict(zip(old.co_freevars, original.__closure__ or (), strict=True))
     cells |= {name: CellType(helper) for name, helper in helpers.items()}
-    # The class gives private names their prefix, and `super()` its cell.
+    # A class of the same name gives private names their prefix, and `super()` its cell.
+    owner = ["_", *original.__qualname__.split(".")][-2].replace("<locals>", "_")
     outer: Any = ast.parse(f"def _({', '.join(cells)}):\n class C: pass").body[0]
-    outer.body[0].name, outer.body[0].body = cls.__name__, [tree]
-    if cls.__name__ not in cells:
-        outer.body.insert(0, ast.Global([cls.__name__]))
+    outer.body[0].name, outer.body[0].body = owner, [tree]
+    if owner not in cells:
+        outer.body.insert(0, ast.Global([owner]))
     code = next(c for c in _compiled([outer], old) if c.co_name == tree.name)
     closure = tuple(cells[name] for name in code.co_freevars)
     method = FunctionType(
         code, original.__globals__, None, original.__defaults__, closure
     )
     method.__kwdefaults__ = original.__kwdefaults__
-    functools.update_wrapper(method, original)
     return method
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """Some code, and that of each function inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_inner(constant)
+
+
+def mentions(code: CodeType) -> set[str]:
+    """The globals, attributes and variables that some code names."""
+    return {n for part in with_inner(code) for n in (*part.co_names, *part.co_varnames)}

@@ -1,0 +1,132 @@
+"""Gets a helper's cos and sin for a call: from its arguments, or from the helper itself."""
+
+import copy
+import functools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import mlx.core as mx
+import numpy as np
+
+from ropegen.config.spec import Spec
+from ropegen.patching.reading.arguments import Call
+from ropegen.patching.reading.graphs import Function, is_same_node
+from ropegen.patching.reading.offsets import Offset
+from ropegen.patching.reading.sealing import Seal
+
+Pair: TypeAlias = tuple[mx.array, mx.array]
+
+
+def first_of_pair(spec: Spec) -> Any:
+    """For each rotated column, whether it is the first of its pair."""
+    columns = np.arange(spec.rotary_dim)
+    return columns < spec.pairs if spec.layout == "half" else columns % 2 == 0
+
+
+def sealed_function(call: Call, seal: Seal) -> Function:
+    """The call as a function from its arrays to a list of outputs."""
+
+    def function(*arrays: mx.array) -> Any:
+        pairs = zip(arrays, call.arrays, strict=True)
+        given = [Offset(a) if type(real) is int else a for a, real in pairs]
+        arguments, options = call.with_arrays(given)
+        result = seal.run(call.callee, *arguments, **options)
+        return list(result) if type(result) is tuple else [result]
+
+    return function
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A table that lies in one of the arguments, and is read there."""
+
+    argument: int
+    shape: tuple[int, int, int]
+    # The start and stop of its rows, and the start, stop and step of its columns.
+    rows: tuple[int, int] | None
+    columns: tuple[int, int, int] | None
+
+    def view(self, arrays: Sequence[Any]) -> Any:
+        table = arrays[self.argument]
+        if table.shape != self.shape:
+            table = table.reshape(self.shape)
+        if self.rows:
+            table = table[:, slice(*self.rows)]
+        return table[..., slice(*self.columns)] if self.columns else table
+
+
+@dataclass(frozen=True)
+class Markers:
+    """Tables that the helper gives away when it rotates two marked heads.
+
+    It computes `x * own + partner(x) * cross`. So a head with 1 in the first column of
+    each pair and 0 in the second, and a head with the reverse, come out as the tables.
+    """
+
+    spec: Spec
+    # The arguments that are rotated.
+    rotated: tuple[int, ...]
+    # The batch, or 1 if all rows share the tables, and the tokens.
+    rows: tuple[int, int]
+    # What else the tables depend on, besides the other arrays.
+    origin: Any
+    # Two heads, on `axis`, and one of everything else that shares the tables.
+    shape: tuple[int, ...] = field(compare=False)
+    axis: int = field(compare=False)
+
+    @functools.cached_property
+    def _constants(self) -> Pair:
+        is_first = first_of_pair(self.spec)
+        heads = np.zeros((2, self.spec.head_dim), np.float32)
+        heads[:, : self.spec.rotary_dim] = is_first, ~is_first
+        others = [n for n in range(len(self.shape) - 1) if n != self.axis]
+        constants = mx.array(np.expand_dims(heads, others)), mx.array(is_first)
+        return constants
+
+    def tables(self, function: Function, arrays: Sequence[Any]) -> Pair:
+        """cos and sin, each `(batch or 1, seq, rotary_dim)`."""
+        heads, is_first = self._constants
+        marked = mx.broadcast_to(heads, self.shape)
+        given = [marked if n in self.rotated else a for n, a in enumerate(arrays)]
+        both = function(*given)[0].moveaxis(self.axis, 0).reshape(2, *self.rows, -1)
+        first, second = both[..., : self.spec.rotary_dim]
+        return mx.where(is_first, first, second), mx.where(is_first, -second, first)
+
+
+@dataclass
+class _Entry:
+    markers: Markers
+    sources: list[mx.array]
+    tables: Pair | None
+    is_reused: bool = False
+
+
+class _Recent(threading.local):
+    """A model gives all its layers the same tables, so they are worked out once."""
+
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+
+
+_recent = _Recent()
+# A block may have a set of tables for each of its streams or kinds of layer.
+_MAX_RECENT = 4
+
+
+def marked_tables(markers: Markers, call: Call, is_lone: bool) -> Pair | None:
+    """None where working them out for one array would launch more than stock does."""
+    sources = [a for n, a in enumerate(call.arrays) if n not in markers.rotated]
+    alike = [entry for entry in _recent.entries if entry.markers == markers]
+    same = (e for e in alike if all(map(is_same_node, e.sources, sources)))
+    if entry := next(same, None):
+        entry.is_reused = True
+    else:
+        entry = _Entry(markers, [*map(copy.copy, sources)], None)
+        _recent.entries = [entry, *_recent.entries[: _MAX_RECENT - 1]]
+        if is_lone and alike and not alike[0].is_reused:
+            return None
+    if entry.tables is None:
+        entry.tables = markers.tables(sealed_function(call, Seal()), call.arrays)
+    return entry.tables

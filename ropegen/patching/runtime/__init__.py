@@ -1,1 +1,0 @@
-"""What a patched model is made of, and calls."""
