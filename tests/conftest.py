@@ -1,13 +1,18 @@
+import atexit
 import contextlib
 import os
+import sys
 
 import mlx.core as mx
 import pytest
 from click.testing import CliRunner
+from mlx import nn
 from support import SPECS, render, running, slow
 
 from ropegen.cli import main
 from ropegen.emit.loader import scratch_package
+from ropegen.running import hooks
+from ropegen.running.session import Session, session
 from ropegen.verify.host.emulator import Host
 
 # As in MLX's own tests: some GPUs would multiply float32 matrices in less precision.
@@ -59,3 +64,25 @@ def ropegen_cli(tmp_path, monkeypatch):
         return CliRunner().invoke(main, arguments, catch_exceptions=False)
 
     return run
+
+
+@pytest.fixture
+def enable(monkeypatch):
+    """`ropegen.enable`, undone after the test."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    for name in hooks.MODULE_METHODS:
+        monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
+    yield hooks.enable
+    atexit.unregister(hooks._say_last_words)
+    hooks._unsettled.clear()
+    vars(session).update(vars(Session()))
+    for module in filter(lambda m: type(m) is type(sys), list(sys.modules.values())):
+        for name in (*hooks.LOADERS, "load_config", "save_config"):
+            function = vars(module).get(name)
+            while is_wrapper(function):
+                function = vars(module)[name] = function.__wrapped__
+
+
+def is_wrapper(function):
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("ropegen.running")

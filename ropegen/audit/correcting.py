@@ -16,7 +16,7 @@ from ropegen.emit.frequencies import frequencies
 from ropegen.ports.comparing import differences, inv_freq
 from ropegen.ports.libraries import title
 from ropegen.ports.measuring import measure, takes_positions
-from ropegen.ports.reader import Layer, softmax_scale_name
+from ropegen.ports.reader import Layer
 
 
 class Correction:
@@ -35,13 +35,22 @@ class Correction:
 
     def apply(self, model: Any) -> None:
         """Finish a model that was built from `remedy.keys_to_load`."""
-        if self.modules:
-            model.update_modules(tree_unflatten(list(self.modules.items())))
         blocks = dict(model.named_modules())
+        modules = dict(self.modules)
+        for layer in (
+            x for fault in self.faults for x in fault.layers if x.index is None
+        ):
+            # One layer's module made the tables for all, but other calls use their own.
+            twins = re.sub(r"\d+", r"\\d+", re.escape(layer.path))
+            modules |= {
+                p: modules[layer.path] for p in blocks if re.fullmatch(twins, p)
+            }
+        if modules:
+            model.update_modules(tree_unflatten(list(modules.items())))
         for fault in self.faults:
-            if fault.softmax_ratio != 1:
-                for block in (blocks[p] for p in {x.block_path for x in fault.layers}):
-                    vars(block)[softmax_scale_name(block)] *= fault.softmax_ratio
+            scaled = {x.block_path: x.softmax_scale_name for x in fault.layers}
+            for path, name in scaled.items() if fault.softmax_ratio != 1 else ():
+                vars(blocks[path])[name] *= fault.softmax_ratio
 
     def changes(self) -> list[str]:
         before, after = self.remedy.before, self.remedy.after
@@ -52,40 +61,32 @@ class Correction:
             for d in fault.differences
             if fault.group and d.what not in left
         }
-        by_flag = all(origin.key == "--yarn" for origin in origins.values())
-        authority = "--yarn" if by_flag else "config.json"
-        respelt = (
-            f"gave {title(before.library)} the position keys in a form that it loads"
-        )
-        return [
-            *([] if before.port else [respelt]),
-            *(
-                [f"corrected {' and '.join(origins)}, as {authority} says"]
-                if origins
-                else []
-            ),
-        ]
+        said = []
+        if not before.port:
+            library = title(before.library)
+            said.append(f"gave {library} the position keys in a form that it loads")
+        if origins:
+            by_flag = all(origin.key == "--yarn" for origin in origins.values())
+            authority = "--yarn" if by_flag else "config.json"
+            said.append(f"corrected {' and '.join(origins)}, as {authority} says")
+        return said
 
     def caveats(self) -> list[str]:
-        gaps = [
-            f"not compared with config.json: {gap}" for gap in self.remedy.after.gaps
-        ]
-        return [
-            f"left {fault} as it is: {why}" for fault, why in self.left.items()
-        ] + gaps
+        left = [f"left {fault} as it is: {why}" for fault, why in self.left.items()]
+        gaps = self.remedy.after.gaps
+        return left + [f"not compared with config.json: {gap}" for gap in gaps]
 
 
 def obstacle(fault: Fault, finding: Finding) -> str | None:
     """Why no other module can, or should, mend this fault."""
     if fault.group is None:
         return "the port's own code decides which layers rotate"
-    for difference in fault.differences:
-        if finding.is_unstated(fault, difference):
-            return (
-                f"config.json does not state the {difference.what}, and the defaults of "
-                f"{title(finding.library)} and {fault.origin(difference).library} differ. "
-                "If you know the right value, add it to the file"
-            )
+    for difference in fault.unstated:
+        return (
+            f"config.json does not state the {fault.subject(difference)}, and the defaults of "
+            f"{title(finding.library)} and {fault.origin(difference).library} differ. "
+            "If you know the right value, add it to the file"
+        )
     spec, layer = fault.group.spec, fault.layers[0]
     if layer.head_dim < spec.rotary_dim:
         return f"{layer.block_path} gives its RoPE module only {layer.head_dim} columns"

@@ -6,19 +6,20 @@ from typing import Any
 
 from ropegen.config.scalings import LongRope
 from ropegen.config.spec import Spec
+from ropegen.emit.frequencies import frequencies
 from ropegen.models.checkpoint import Checkpoint, LayerGroup, Origin
 from ropegen.models.keys.paths import Keys, edited, walk
 from ropegen.models.keys.spellings import ROTATED_FRACTION, SCALING_TABLES
 from ropegen.ports.comparing import Difference, differences, is_close
 from ropegen.ports.libraries import NotBuilt, UnknownType, build, title
 from ropegen.ports.measuring import Rotation
-from ropegen.ports.reader import Layer, Port, read_port, softmax_scale_name
+from ropegen.ports.reader import Layer, Port, read_port
 
-# The value of the reading that each kind of difference concerns; any other, the scaling.
-ORIGIN_NAMES = {"base": "base", "rotated width": "rotary_dim", "layout": "layout"}
+SUBJECTS = {"base": "base", "rotated width": "rotary_dim", "layout": "layout"}
+SOFTMAX = "factor in the softmax scale"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Fault:
     """Layers that differ from the checkpoint in one way."""
 
@@ -27,11 +28,21 @@ class Fault:
     differences: tuple[Difference, ...]
     # What the port's softmax scale must be multiplied by.
     softmax_ratio: float = 1.0
+    # Where the file is silent, so that the port's own default may be the right one.
+    unstated: list[Difference] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
+
+    def subject(self, difference: Difference) -> str:
+        """The value of the reading that a difference concerns."""
+        assert self.group
+        # Frequencies that fit no base may yet come from another default for it.
+        if "frequency" in difference.what and self.group.origins["base"].is_default:
+            return "base"
+        return SUBJECTS.get(difference.what, "scaling")
 
     def origin(self, difference: Difference) -> Origin:
         assert self.group
-        return self.group.origins[ORIGIN_NAMES.get(difference.what, "scaling")]
+        return self.group.origins[self.subject(difference)]
 
     def __str__(self) -> str:
         values = (
@@ -51,80 +62,134 @@ class Finding:
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def is_faultless(self) -> bool:
-        return self.port is not None and not self.faults
-
-    def is_unstated(self, fault: Fault, difference: Difference) -> bool:
-        """Whether the file is silent, so that the port's value may be the right one."""
-        # A port with no key for the width has no default for it either.
-        has_no_key = self.port and self.port.keys_read.isdisjoint(ROTATED_FRACTION)
-        if fault.group is None or (difference.what == "rotated width" and has_no_key):
-            return False
-        return fault.origin(difference).is_default
-
 
 def examine(
     checkpoint: Checkpoint, library: str, keys: Keys, is_length_given: bool
 ) -> Finding:
     """Build `keys` in `library`, and compare. Raises UnknownType."""
-    context = max(group.spec.max_len for group in checkpoint.groups.values())
+    groups = list(checkpoint.groups.values())
     try:
-        port = read_port(library, keys, context)
+        port = read_port(library, keys, groups[0].spec.max_len)
     except UnknownType:
         raise
     except NotBuilt as failure:
         return Finding(library, None, str(failure))
-    finding = Finding(library, port, gaps=_gaps(checkpoint, library, port))
-    unscaled = functools.cache(functools.partial(_unscaled_blocks, library, keys))
-
-    @functools.cache
-    def compare(rotation: Rotation, spec: Spec) -> list[Difference]:
-        found = differences(rotation, spec)
-        if isinstance(spec.scaling, LongRope) and not is_length_given:
-            return _excusing_fixed_factors(found, rotation, spec, finding)
-        return found
-
+    comparison = _Comparison(library, keys, is_length_given)
     faults: dict[object, Fault] = {}
     for layer in port.layers + port.indexers:
-        every = list(checkpoint.groups.values())
         for group in (
-            every if layer.index is None else [checkpoint.group_of(layer.index)]
+            groups if layer.index is None else [checkpoint.group_of(layer.index)]
         ):
-            if group is None:
-                fault = Fault(None, (Difference("rotation", "applied", "left out"),))
-            elif "indexer" in layer.path:
-                found = compare(layer.rotation, group.spec)
-                fault = Fault(group, tuple(d for d in found if d.what != "layout"))
-            else:
-                share = _softmax_share(layer, group, unscaled)
-                fault = _fault(group, compare(layer.rotation, group.spec), share)
-            if fault.differences:
-                kind = id(group), fault.differences
-                faults.setdefault(kind, fault).layers.append(layer)
-    finding.faults.extend(faults.values())
-    return finding
+            if (fault := comparison.fault(layer, group)).differences:
+                faults.setdefault((id(group), fault.differences), fault).layers.append(
+                    layer
+                )
+    for fault in faults.values():
+        fault.unstated = _unstated(fault, checkpoint, port)
+    gaps = _gaps(checkpoint, library, port)
+    return Finding(library, port, "", list(faults.values()), gaps, comparison.notes)
 
 
-def _fault(group: LayerGroup, found: list[Difference], share: float) -> Fault:
-    if is_close(share, group.softmax_factor):
-        return Fault(group, tuple(found))
-    values = (f"{value:.4g}" for value in (share, group.softmax_factor))
-    softmax = Difference("factor in the softmax scale", *values)
-    return Fault(group, (*found, softmax), group.softmax_factor / share)
+class _Comparison:
+    def __init__(self, library: str, keys: Keys, is_length_given: bool) -> None:
+        self.library, self.keys, self.is_length_given = library, keys, is_length_given
+        self.notes: list[str] = []
+        self.differences = functools.cache(self._differences)
+
+    def fault(self, layer: Layer, group: LayerGroup | None) -> Fault:
+        if group is None:
+            return Fault(None, (Difference("rotation", "applied", "left out"),))
+        found = self.differences(layer.rotation, group.spec)
+        if layer.is_indexer:
+            return Fault(group, tuple(d for d in found if d.what != "layout"))
+        share, wanted = self._softmax_share(layer, group.spec), group.softmax_factor
+        if is_close(share, wanted):
+            return Fault(group, tuple(found))
+        # If whole heads rotate, a factor on q and k equals its square in the softmax.
+        ratio = (
+            layer.rotation.attention_factor / frequencies(group.spec).attention_factor
+        )
+        if (
+            [difference.what for difference in found] == ["attention factor"]
+            and is_close(layer.softmax_scale or 0, share * group.spec.rotary_dim**-0.5)
+            and is_close(share * ratio**2, wanted)
+        ):
+            return Fault(group, ())
+        softmax = Difference(SOFTMAX, f"{share:.4g}", f"{wanted:.4g}")
+        return Fault(group, (*found, softmax), wanted / share)
+
+    def _differences(self, rotation: Rotation, spec: Spec) -> list[Difference]:
+        """Unless told the length, a port may keep to either of LongRoPE's sets of factors."""
+        found = differences(rotation, spec)
+        if self.is_length_given or not isinstance(spec.scaling, LongRope):
+            return found
+        trained = spec.scaling.original_max_position_embeddings
+        short = spec.model_copy(update={"max_len": min(trained, spec.max_len)})
+        is_long, is_short = (
+            not any(map(Difference.is_of_frequencies, each))
+            for each in (found, differences(rotation, short))
+        )
+        if is_long != is_short:
+            note = (
+                f"{title(self.library)} uses LongRoPE's {'long' if is_long else 'short'} "
+                "factors at every length. The checkpoint has short ones for texts of up to "
+                f"{trained} tokens, and long ones for the rest; `ropegen run --max-len N` picks"
+            )
+            self.notes[:] = [note]
+        return [d for d in found if not (is_short and d.is_of_frequencies())]
+
+    def _softmax_share(self, layer: Layer, spec: Spec) -> float:
+        """The part of the softmax scale that goes when the scaling's factor is 1."""
+        scale = layer.softmax_scale
+        if not (scale and spec.scaling) or is_close(scale, layer.head_dim**-0.5):
+            return 1.0
+        block = self._unscaled_blocks.get(layer.block_path)
+        return 1.0 if block is None else scale / vars(block)[layer.softmax_scale_name]
+
+    @functools.cached_property
+    def _unscaled_blocks(self) -> dict[str, Any]:
+        keys = self.keys
+        for path, _ in walk(self.keys):
+            if path[-1] == "factor" and not set(path).isdisjoint(SCALING_TABLES):
+                keys = edited(keys, path, 1.0)
+        try:
+            return dict(build(self.library, keys)[0].named_modules())
+        except NotBuilt:
+            return {}
+
+
+def _unstated(fault: Fault, checkpoint: Checkpoint, port: Port) -> list[Difference]:
+    if fault.group is None:
+        return []
+    settled = set()
+    if port.keys_read.isdisjoint(ROTATED_FRACTION):
+        settled.add("rotary_dim")  # A port with no key for it has no default either.
+    if not fault.group.spec.scaling and text_table(checkpoint).keys() & SCALING_TABLES:
+        settled.add("scaling")  # A null or plain table states that there is none.
+    return [
+        d
+        for d in fault.differences
+        if fault.origin(d).is_default and fault.subject(d) not in settled
+    ]
+
+
+def text_table(checkpoint: Checkpoint) -> Keys:
+    path, file = checkpoint.text_path, checkpoint.source.keys
+    return functools.reduce(lambda table, key: table.get(key) or {}, path, file)
 
 
 def _gaps(checkpoint: Checkpoint, library: str, port: Port) -> list[str]:
-    bases = (group.origins["base"] for group in checkpoint.groups.values())
-    if checkpoint.library == title(library) and any(b.is_default for b in bases):
+    groups = checkpoint.groups.values()
+    has_base = not any(group.origins["base"].is_default for group in groups)
+    if checkpoint.library == title(library) and not has_base:
         return ["only this port knows the model's type, and the file states no base"]
     if port.unread:
         return ["{}: {}".format(*next(iter(port.unread.items())))]
     seen = {layer.index for layer in port.layers}
-    expected = {index for g in checkpoint.groups.values() for index in g.layers}
+    missing = {index for group in groups for index in group.layers} - seen
     if not seen:
         return ["the port calls no RoPE module"]
-    if None not in seen and (missing := expected - seen):
+    if missing and None not in seen:
         return [f"the port calls no RoPE module in {name_layers(missing)}"]
     return []
 
@@ -134,45 +199,3 @@ def name_layers(indices: set[int]) -> str:
     if len(indices) == last - first + 1:
         return f"layers {first} to {last}" if last > first else f"layer {first}"
     return f"layers {', '.join(map(str, sorted(indices)))}"
-
-
-def _excusing_fixed_factors(
-    found: list[Difference], rotation: Rotation, spec: Spec, finding: Finding
-) -> list[Difference]:
-    """A port may keep to either of LongRoPE's sets of factors, whatever the length."""
-    assert isinstance(spec.scaling, LongRope)
-    trained = spec.scaling.original_max_position_embeddings
-    short = spec.model_copy(update={"max_len": min(trained, spec.max_len)})
-    is_long, is_short = (
-        not any(map(Difference.is_of_frequencies, each))
-        for each in (found, differences(rotation, short))
-    )
-    if is_long != is_short:
-        note = (
-            f"{title(finding.library)} uses LongRoPE's {'long' if is_long else 'short'} "
-            f"factors at every length. The checkpoint has short ones for texts of up to "
-            f"{trained} tokens and long ones past that; `ropegen run --max-len N` picks"
-        )
-        finding.notes[:] = [note]
-    return [d for d in found if not (is_short and d.is_of_frequencies())]
-
-
-def _softmax_share(layer: Layer, group: LayerGroup, unscaled: Any) -> float:
-    """The part of the softmax scale that goes when the scaling's factor is 1."""
-    scale = layer.softmax_scale
-    if not (scale and group.spec.scaling) or is_close(scale, layer.head_dim**-0.5):
-        return 1.0
-    block = unscaled().get(layer.block_path)
-    return (
-        1.0 if block is None else scale / float(vars(block)[softmax_scale_name(block)])
-    )
-
-
-def _unscaled_blocks(library: str, keys: Keys) -> dict[str, Any]:
-    for path, _ in list(walk(keys)):
-        if path[-1] == "factor" and not set(path).isdisjoint(SCALING_TABLES):
-            keys = edited(keys, path, 1.0)
-    try:
-        return dict(build(library, keys)[0].named_modules())
-    except NotBuilt:
-        return {}

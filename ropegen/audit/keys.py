@@ -5,13 +5,12 @@ port, measured again, turns out to need it. So nothing here knows one port from 
 """
 
 import copy
-import functools
 import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from ropegen.audit.findings import Finding, examine
+from ropegen.audit.findings import Finding, examine, text_table
 from ropegen.emit.frequencies import frequencies, pair_axes
 from ropegen.errors import InputError
 from ropegen.models.checkpoint import Checkpoint, LayerGroup, read_checkpoint
@@ -41,10 +40,10 @@ class Remedy:
         return bool(self.after.port or names.ROPE_WORD.search(self.before.failure))
 
     def unsaved(self) -> list[str]:
-        """What stays wrong for a program that loads `keys_to_save` without ropegen."""
+        """What `keys_to_save` cannot mend, of all that the file states."""
         if not self.saved.port:
             return [f"the failure to load ({self.saved.failure})"]
-        return list(map(str, self.saved.faults))
+        return [str(f) for f in self.saved.faults if f.group and not f.unstated]
 
     def make_fit_to_save(self, config: Keys) -> None:
         """`config` is the file or `keys_to_load`, perhaps with a loader's own changes."""
@@ -57,20 +56,18 @@ class Remedy:
 
 def find_remedy(checkpoint: Checkpoint, library: str, flags: Flags) -> Remedy:
     """Raises UnknownType."""
-    file = checkpoint.source.keys
-    path = checkpoint.text_path
-    text = functools.reduce(lambda table, key: table.get(key) or {}, path, file)
+    file, text = checkpoint.source.keys, text_table(checkpoint)
 
     def whole(added: Keys) -> Keys:
-        return edited(file, path, text | added) if added else file
+        return edited(file, checkpoint.text_path, text | added) if added else file
 
     def attempt(added: Keys) -> Finding:
         return examine(checkpoint, library, whole(added), flags.max_len is not None)
 
     before = attempt({})
-    if before.is_faultless:
+    if before.port and not before.faults:
         return Remedy(before, before, before, file, file, file)
-    stated, defaults, unscaled = _spellings(checkpoint)
+    stated, defaults, unscaled = _spellings(checkpoint, text)
     # A default is only for a port that insists on the key. One that refuses the scaling
     # is loaded without it, and then has its modules replaced.
     for scaling, unstated in itertools.product(({}, unscaled, NEUTRAL), ({}, defaults)):
@@ -111,27 +108,22 @@ def _behaviour(finding: Finding) -> list[Any]:
 
 
 def _reads_as(keys: Keys, checkpoint: Checkpoint, flags: Flags) -> bool:
-    def meaning(reading: Checkpoint) -> list[Any]:
-        return [
-            (
-                frequencies(g.spec),
-                pair_axes(g.spec),
-                g.spec.layout,
-                g.layers,
-                g.softmax_factor,
-            )
-            for g in reading.groups.values()
-        ]
+    def meaning(group: LayerGroup) -> object:
+        spec = group.spec
+        return frequencies(spec), pair_axes(spec), spec.layout, group.softmax_factor
 
-    context = max(group.spec.max_len for group in checkpoint.groups.values())
-    flags = flags.model_copy(update={"yarn": None, "max_len": context})
+    groups = checkpoint.groups.values()
+    flags = flags.model_copy(
+        update={"yarn": None, "max_len": next(iter(groups)).spec.max_len}
+    )
     try:
-        return meaning(read_checkpoint(keys, flags)) == meaning(checkpoint)
+        read = read_checkpoint(keys, flags).groups.values()
     except InputError:
         return False
+    return list(map(meaning, read)) == list(map(meaning, groups))
 
 
-def _spellings(checkpoint: Checkpoint) -> tuple[Keys, Keys, Keys]:
+def _spellings(checkpoint: Checkpoint, text: Keys) -> tuple[Keys, Keys, Keys]:
     """The file's values; the defaults of those that it lacks; its tables less scaling."""
     groups = checkpoint.groups
     local = groups.get("sliding_attention") if len(groups) > 1 else None
@@ -150,30 +142,34 @@ def _spellings(checkpoint: Checkpoint) -> tuple[Keys, Keys, Keys]:
         if group:
             offer = defaults if group.origins[name].is_default else stated
             offer |= dict.fromkeys(spellings, value)
-    if (
-        names.TRAINED_LENGTH in main.parameters
-        and not main.origins["scaling"].is_default
-    ):
-        stated[names.TRAINED_LENGTH] = main.parameters[names.TRAINED_LENGTH]
+    trained = main.parameters.get(names.TRAINED_LENGTH)
+    if trained and not main.origins["scaling"].is_default:
+        stated[names.TRAINED_LENGTH] = trained
+    for key in text.keys() & names.ATTENTION_TABLES if "rope_theta" in stated else ():
+        stated[key] = (text[key] or {}) | {"rope_theta": stated["rope_theta"]}
+    written = text.get("rope_scaling") or text.get("rope_parameters") or {}
 
     def tables(is_scaled: bool) -> Keys:
-        by_type = {name: _table(group, is_scaled) for name, group in groups.items()}
+        by_type = {}
+        for name, group in groups.items():
+            own = written.get(name) or (written if group is main else {})
+            by_type[name] = _table(group, own, is_scaled)
+        table = by_type[next(name for name in groups if groups[name] is main)]
         has_table = main.spec.sections or (is_scaled and main.spec.scaling)
         return {
-            "rope_scaling": _table(main, is_scaled) if has_table else None,
-            "rope_parameters": by_type if len(groups) > 1 else _table(main, is_scaled),
+            "rope_scaling": table if has_table else None,
+            "rope_parameters": by_type if len(groups) > 1 else table,
         }
 
-    is_stated = not (
-        main.origins["base"].is_default and main.origins["scaling"].is_default
-    )
-    (stated if is_stated else defaults).update(tables(True))
+    is_silent = all(main.origins[name].is_default for name in ("base", "scaling"))
+    (defaults if is_silent else stated).update(tables(True))
     return stated, defaults, tables(False)
 
 
-def _table(group: LayerGroup, is_scaled: bool) -> Keys:
-    """The layers' parameters, with their type under both of its names."""
-    table = {key: value for key, value in group.parameters.items() if value is not None}
+def _table(group: LayerGroup, written: Keys, is_scaled: bool) -> Keys:
+    """The layers' parameters, beside the other keys of the file's own table."""
+    entries = (written | group.parameters).items()
+    table = {k: v for k, v in entries if v is not None and not isinstance(v, dict)}
     if group.origins["base"].is_default:
         table.pop("rope_theta", None)
     if not is_scaled:

@@ -36,7 +36,7 @@ def fit_spec(layer: Layer, keys: dict[str, Any], max_len: int) -> Spec:
 
 def _entries(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        yield key, value
+        yield str(key), value
         if isinstance(value, dict):
             yield from _entries(value)
 

@@ -67,7 +67,7 @@ def _code(library: str, keys: dict[str, Any]) -> Any:
     unknown = f"{title(library)} does not know the type {keys.get('model_type')!r}"
     try:
         utils = importlib.import_module(f"{library}.utils")
-    except ImportError as error:
+    except Exception as error:  # noqa: BLE001 - a broken install hides no other port.
         raise UnknownType(f"{title(library)} fails to import: {error}") from None
     try:
         if library == "mlx_lm":

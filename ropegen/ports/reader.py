@@ -32,9 +32,21 @@ class Layer:
     rotation: Rotation
 
     @property
+    def softmax_scale_name(self) -> str:
+        """The block's attribute that holds it, or "" if there is none."""
+        values = vars(self.block)
+        return next(
+            (n for n in SOFTMAX_SCALE_NAMES if isinstance(values.get(n), float)), ""
+        )
+
+    @property
     def softmax_scale(self) -> float | None:
-        name = softmax_scale_name(self.block)
+        name = self.softmax_scale_name
         return float(vars(self.block)[name]) if name else None
+
+    @property
+    def is_indexer(self) -> bool:
+        return "indexer" in self.block_path
 
     @property
     def index(self) -> int | None:
@@ -63,11 +75,9 @@ def read_port(library: str, keys: dict[str, Any], context: int | None = None) ->
     parts = [vars(p) for p in (arguments, *held) if dataclasses.is_dataclass(p)]
     layer_types = next(filter(None, (part.get("layer_types") for part in parts)), ())
     port = Port(frozenset().union(*parts), list(layer_types))
-    try:
-        calls = rope_calls(model, modules)
-    except Exception as error:  # noqa: BLE001 - someone else's code.
-        port.unread["the model"] = f"it cannot be traced: {describe(error)}"
-        return port
+    calls, failure = rope_calls(model, modules)
+    if failure:
+        port.unread["the model"] = f"it cannot be traced to its end: {failure}"
     measured: dict[str, Rotation] = {}
     for call in calls:
         module, block = modules[call.path], modules[call.block_path]
@@ -80,15 +90,8 @@ def read_port(library: str, keys: dict[str, Any], context: int | None = None) ->
         layer = Layer(
             module, call.path, block, call.block_path, call.width, measured[key]
         )
-        (port.indexers if "indexer" in call.path else port.layers).append(layer)
+        (port.indexers if layer.is_indexer else port.layers).append(layer)
     return port
-
-
-def softmax_scale_name(block: Any) -> str:
-    is_number = (
-        n for n in SOFTMAX_SCALE_NAMES if isinstance(vars(block).get(n), float)
-    )
-    return next(is_number, "")
 
 
 def _fingerprint(module: Any, call: Call) -> str:

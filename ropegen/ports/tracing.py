@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.nn.layers.base import Module
 
-from ropegen.ports.libraries import same_random_state
+from ropegen.ports.libraries import describe, same_random_state
 from ropegen.ports.measuring import takes_positions
 
 
@@ -30,8 +30,8 @@ class _Traced(Exception):
     """Ends a trace before MLX transforms it."""
 
 
-def rope_calls(model: Any, modules: dict[str, Any]) -> list[Call]:
-    """The distinct calls, in order. The model's weights are of no use afterwards."""
+def rope_calls(model: Any, modules: dict[str, Any]) -> tuple[list[Call], str | None]:
+    """The distinct calls in order, and what cut them short. This spoils the weights."""
     paths = {id(module): path for path, module in modules.items()}
     calls: list[Call] = []
 
@@ -63,10 +63,12 @@ def rope_calls(model: Any, modules: dict[str, Any]) -> list[Call]:
         names = filter(dir(cls).__contains__, ("__call__", "apply_rotary"))
         methods = {name: recording(getattr(cls, name)) for name in names}
         rope.__class__ = type(cls.__name__, (cls,), methods)
-    _trace(model, [module for module in modules.values() if not _is_rope(module)])
+    failure = _trace(
+        model, [module for module in modules.values() if not _is_rope(module)]
+    )
     for rope, cls in ropes:
         rope.__class__ = cls
-    return list(dict.fromkeys(calls))
+    return list(dict.fromkeys(calls)), failure
 
 
 def _is_rope(module: Module) -> bool:
@@ -74,7 +76,7 @@ def _is_rope(module: Module) -> bool:
     return is_leaf and bool(re.search("rope|rotary", type(module).__name__.lower()))
 
 
-def _trace(model: Any, holders: list[Module]) -> None:
+def _trace(model: Any, holders: list[Module]) -> str | None:
     """Under `vmap`, a model that evaluates its weights raises, and fills no memory."""
 
     def forward(placeholder: mx.array) -> mx.array:
@@ -87,5 +89,9 @@ def _trace(model: Any, holders: list[Module]) -> None:
         getattr(model, "language_model", model)(mx.array([[1, 2]]))
         raise _Traced
 
-    with same_random_state(), contextlib.suppress(_Traced):
-        mx.vmap(forward)(mx.zeros(1))
+    try:
+        with same_random_state(), contextlib.suppress(_Traced):
+            mx.vmap(forward)(mx.zeros(1))
+    except Exception as error:  # noqa: BLE001 - someone else's code.
+        return describe(error)
+    return None

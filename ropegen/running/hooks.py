@@ -111,20 +111,22 @@ def _patching_loader(load: Callable[..., Any]) -> Callable[..., Any]:
         with setting(remarks, []) as said:
             try:
                 loaded = load(*arguments, **options)
-                summary = (
-                    _patch(model_in(loaded)) or f"{STOCK}: it holds no RoPE module"
-                )
-                if session.fuse:
-                    said.append(
-                        summary.replace(STOCK, "fused nothing") if said else summary
-                    )
+                summary = _patch(model_in(loaded))
+                if summary and said:
+                    said.append(summary.replace(STOCK, "fused nothing"))
                 elif not said:
-                    said.append(f"{STOCK}: nothing was corrected, and fusing is off")
+                    said.append(summary or f"{STOCK}: {_why_untouched()}")
             finally:
                 say(said)
         return loaded
 
     return load_and_patch
+
+
+def _why_untouched() -> str:
+    if session.fuse:
+        return "it holds no RoPE module"
+    return "nothing was corrected, and fusing is off"
 
 
 def _patching_method(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ropegen.audit.correcting import Correction
     from ropegen.audit.keys import Remedy
 
-# While `load_model` runs on this thread, what its config.json is to say.
+# While `load_model` runs on this thread, its folder and what config.json is to say.
 _keys_to_load: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("keys")
 
 
@@ -42,7 +42,7 @@ def correcting_wrappers(utils: Any) -> dict[str, Callable[..., Any]]:
             return stock_load_model(*arguments, **options)
 
         call.arguments.pop("model_config", None)  # The remedy's keys include it.
-        with setting(_keys_to_load, correction.remedy.keys_to_load):
+        with setting(_keys_to_load, {folder: correction.remedy.keys_to_load}):
             loaded = stock_load_model(*call.args, **call.kwargs)
         correction.apply(model_in(loaded))
         remarks.get().extend(correction.changes() + correction.caveats())
@@ -53,10 +53,11 @@ def correcting_wrappers(utils: Any) -> dict[str, Callable[..., Any]]:
 
     @functools.wraps(stock_load_config)
     def load_config(model_path: Any, *arguments: Any, **options: Any) -> Any:
-        if keys := _keys_to_load.get(None):
+        folder = os.path.realpath(model_path)
+        if keys := _keys_to_load.get({}).get(folder):
             return copy.deepcopy(keys)
         config = stock_load_config(model_path, *arguments, **options)
-        if remedy := by_folder.get(os.path.realpath(model_path)):
+        if remedy := by_folder.get(folder):
             remedy.make_fit_to_save(config)  # mlx-vlm reads the file again to save it.
         return config
 
@@ -65,11 +66,8 @@ def correcting_wrappers(utils: Any) -> dict[str, Callable[..., Any]]:
         for remedy in by_folder.values():
             is_saved = remedy.file.get("model_type") == config.get("model_type")
             if is_saved and (lost := "; ".join(remedy.unsaved())):
-                say(
-                    [
-                        f"no saved key can mend {lost}, so the saved model needs `ropegen run` too"
-                    ]
-                )
+                advice = "so load the saved model under `ropegen run` too"
+                say([f"no saved key can mend {lost}, {advice}"])
         return stock_save_config(config, *arguments, **options)
 
     return {
@@ -109,7 +107,7 @@ def _plan(
     if not remedy.after.port:
         raise ValueError(f"whatever its position keys, {remedy.after.failure}")
     for key, value in overrides.items():
-        if isinstance(value, int | float) and remedy.keys_to_load[key] != value:
+        if not isinstance(value, dict) and remedy.keys_to_load[key] != value:
             raise ValueError(f"the program sets {key} itself")
     correction = Correction(remedy)
     # Without its scaling, a model that stock refuses would load and be wrong.

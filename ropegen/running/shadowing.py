@@ -17,11 +17,12 @@ def standard_library_first() -> Iterator[None]:
         yield
         return
     theirs = {name: sys.modules.pop(name) for name in names & sys.modules.keys()}
-    sys.path.remove(folder)
+    path = list(sys.path)
+    sys.path[:] = [entry for entry in path if entry != folder]
     try:
         yield
     finally:
-        sys.path.insert(0, folder)
+        sys.path[:] = path
         for name in names:
             sys.modules.pop(name, None)
         sys.modules.update(theirs)

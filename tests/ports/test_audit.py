@@ -48,12 +48,12 @@ def audit(ropegen_cli):
     [
         LLAMA | {"rope_theta": 500},
         LLAMA | {"rope_scaling": YARN},
-        LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        LLAMA | {"rope_scaling": {"type": "linear", "factor": 2.0}},
         DEEPSEEK | {"rope_theta": 500.0, "rope_scaling": MLA_YARN},
         SIZES
         | {"model_type": "smollm3", "rope_theta": 500.0, "no_rope_layers": [1, 0]},
     ],
-    ids=["plain", "yarn", "dynamic", "softmax share", "a layer without rope"],
+    ids=["plain", "yarn", "linear", "softmax share", "a layer without rope"],
 )
 def test_a_right_port_passes(audit, keys):
     status, text, found = audit(keys)
@@ -90,6 +90,30 @@ def test_a_port_that_needs_other_keys_fails(audit):
         resaved(SIZES | {"model_type": "ernie4_5", "use_bias": False})
     )
     assert (status, found["verdict"]) == (1, "cannot load") and "'rope_theta'" in text
+
+
+def test_dynamic_scaling_is_compared_length_by_length(audit):
+    from mlx_lm.models import rope_utils
+
+    if not hasattr(rope_utils, "DynamicNTKScalingRoPE"):
+        pytest.skip("this mlx-lm has no dynamic scaling")
+    scaling = {"rope_scaling": {"type": "dynamic", "factor": 2.0}}
+    assert audit(LLAMA | scaling, "--max-len 1000")[0] == 0
+    # Gemma's port ignores it, which only shows past the context of 256.
+    assert [audit(GEMMA | scaling, f"--max-len {n}")[0] for n in (256, 1000)] == [0, 1]
+
+
+def test_a_factor_that_moves_into_the_softmax_scale_cancels(audit, monkeypatch):
+    from mlx_lm.models import llama
+
+    def moving_the_factor(self, args):
+        stock(self, args)
+        self.scale *= self.rope.mscale**2
+        self.rope.mscale = 1.0
+
+    stock = llama.Attention.__init__
+    monkeypatch.setattr(llama.Attention, "__init__", moving_the_factor)
+    assert audit(LLAMA | {"rope_scaling": YARN})[0] == 0
 
 
 def test_a_default_of_the_ports_own_is_a_difference_that_is_left(audit):

@@ -80,7 +80,7 @@ def test_a_variant_serves_where_no_key_can(enable, said, keys, is_flag):
     assert is_close(model, right)
     assert "corrected the scaling from none to yarn by 4" in said()[0]
     mlx_lm.utils.save_config(config, "saved.json")
-    assert "needs `ropegen run` too" in said()[0]
+    assert "under `ropegen run` too" in said()[0]
     assert (
         YARN.items()
         <= json.loads(Path("saved.json").read_text())["rope_scaling"].items()

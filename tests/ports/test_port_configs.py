@@ -42,6 +42,9 @@ def test_run_gives_transformers_logits(case, enable, tmp_path, capsys):
         np.testing.assert_allclose(logits, stock, atol=1e-4 * abs(stock).max())
         assert "corrected" not in said
         assert ("does not state" in said) == (kind == "unstated")
+    if logits is None:  # It must fail for some other cause as well, and say so.
+        assert kind == "crash" and "whatever its position keys" in said
+        pytest.xfail(said)
     if kind != "unstated":
         assert error(logits, reference) < TOLERANCE, said
         assert (error(stock, reference) < TOLERANCE) == (kind == "right")

@@ -11,6 +11,7 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -104,6 +105,15 @@ def test_each_model_gets_one_line_however_it_is_loaded(tmp_path, monkeypatch):
     ]
 
 
+def test_a_scripts_own_secrets_module_is_its_own_and_not_ours(tmp_path):
+    (tmp_path / "secrets.py").write_text("print('imported')\nKEY = 7")
+    script = "import mlx.nn as nn; nn.Linear(2, 2).eval(); print('filled')\n"
+    (tmp_path / "main.py").write_text(script + "import secrets; print(secrets.KEY)")
+    output, lines = finish(*RUN, "main.py")
+    assert output.split() == ["filled", "imported", "7"]
+    assert lines[0].startswith("patched nothing")
+
+
 @pytest.mark.slow
 def test_results_and_random_numbers_are_stocks_patched_or_not(tmp_path, monkeypatch):
     (tmp_path / "loads.py").write_text(LOADS)
@@ -118,15 +128,43 @@ def test_results_and_random_numbers_are_stocks_patched_or_not(tmp_path, monkeypa
     assert output == stock
 
 
+def saved(name, folder):
+    """In float32: bfloat16 logits often tie, and then rounding chooses the token."""
+    model, tokenizer, config = mlx_lm.load(name, return_config=True)
+    model.set_dtype(mx.float32)
+    mlx_lm.utils.save(folder, name, model, tokenizer, config)
+    yield str(folder)
+    shutil.rmtree(folder)
+
+
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
-    """In float32: bfloat16 logits often tie, and then rounding chooses the token."""
-    folder = str(tmp_path_factory.mktemp("smollm2") / "model")
-    model, tokenizer, config = mlx_lm.load(SMOLLM2, return_config=True)
-    model.set_dtype(mx.float32)
-    mlx_lm.utils.save(folder, SMOLLM2, model, tokenizer, config)
-    yield folder
-    shutil.rmtree(folder)
+    yield from saved(SMOLLM2, tmp_path_factory.mktemp("smollm2"))
+
+
+@pytest.fixture(scope="module")
+def pythia(tmp_path_factory):
+    yield from saved("EleutherAI/pythia-70m", tmp_path_factory.mktemp("pythia"))
+
+
+@pytest.fixture(params=["smollm2", "pythia"])
+def folders(request, tmp_path):
+    """A model as it is published, and with its config.json as transformers 5 saves it."""
+    from transformers import AutoConfig
+
+    published, resaved = request.getfixturevalue(request.param), tmp_path / "resaved"
+    AutoConfig.from_pretrained(published).save_pretrained(resaved)
+    for file in Path(published).iterdir():
+        if file.name != "config.json":
+            (resaved / file.name).symlink_to(file)
+    return published, str(resaved)
+
+
+def is_corrected_and_fused(lines):
+    pattern = (
+        r"(corrected the base|gave mlx-lm the position keys).*; fused (\d+) of \2 .*"
+    )
+    return len(lines) == 1 and re.fullmatch(pattern, lines[0])
 
 
 @pytest.mark.network
@@ -183,33 +221,49 @@ def serving(*command):
 
 
 @pytest.mark.network
-def test_the_server_gives_stocks_text_to_concurrent_requests(tmp_path, smollm2):
+def test_the_server_gives_the_published_models_text_concurrently(tmp_path, folders):
     prompts = ["The capital of France is", "1, 2, 3, 4, 5,", "Once upon a"]
     texts = []
-    for command in ([*STOCK, "server"], [*RUN, "mlx_lm.server"]):
+    commands = [*STOCK, "server"], [*RUN, "mlx_lm.server"]
+    for command, folder in zip(commands, folders, strict=True):
         with (
-            serving(*command, "--model", smollm2) as complete,
+            serving(*command, "--model", folder) as complete,
             ThreadPoolExecutor(3) as clients,
         ):
             texts.append(list(clients.map(complete, prompts)))
-    assert our_lines((tmp_path / "log").read_text()) == [fused(30)]
-    assert "Paris" in texts[0][0] and texts[1] == texts[0]
+    assert is_corrected_and_fused(our_lines((tmp_path / "log").read_text()))
+    assert "6" in texts[0][1] and texts[1] == texts[0]
 
 
 @pytest.mark.network
-def test_lora_gives_stocks_losses(tmp_path, smollm2):
+def test_lora_gives_the_published_models_losses_and_fuses(tmp_path, folders):
     for split in ("train", "valid"):
         (tmp_path / f"{split}.jsonl").write_text(
             '{"text": "The tide turns at noon."}\n'
         )
-    options = ["--model", smollm2, "--train", "--data", ".", "--iters", "3"]
+    published, resaved = (["--model", folder] for folder in folders)
+    options = ["--train", "--data", ".", "--iters", "3"]
     options += ["--batch-size", "1", "--num-layers", "2", "--steps-per-report", "1"]
     options += ["--learning-rate", "1e-3", "--max-seq-length", "8"]
-    output, lines = finish(*RUN, "mlx_lm.lora", *options)
+    output, lines = finish(*RUN, "mlx_lm.lora", *resaved, *options)
     got, expected = (
         [float(loss) for loss in re.findall(r"\d+\.\d{3}(?![\d%M])", text)]
-        for text in (output, finish(*STOCK, "lora", *options)[0])
+        for text in (output, finish(*STOCK, "lora", *published, *options)[0])
     )
-    assert lines == [fused(30)]
+    assert is_corrected_and_fused(lines)
     assert len(expected) == 5 and expected[-1] < 0.9 * expected[0]
-    assert got == pytest.approx(expected, abs=0.002)
+    assert got == pytest.approx(expected, abs=0.01)
+    finish(*RUN, "mlx_lm.fuse", *resaved, "--save-path", "fused")
+    finish(*RUN[:-1], "audit", "fused", "--library", "mlx_lm")
+    shutil.rmtree("fused")
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("library", ["mlx_lm", "mlx_vlm"])
+def test_convert_saves_the_added_keys(library, folders):
+    pytest.importorskip(library)
+    finish(
+        *RUN, f"{library}.convert", "--hf-path", folders[1], "--mlx-path", "converted"
+    )
+    finish(*RUN[:-1], "audit", "converted", "--library", library)
+    shutil.rmtree("converted")

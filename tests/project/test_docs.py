@@ -26,6 +26,7 @@ def python_snippets():
 
 
 @pytest.mark.parametrize("code", list(python_snippets()))
+@pytest.mark.usefixtures("enable")
 def test_python_runs(code):
     exec(code, {})  # noqa: S102
 
@@ -45,7 +46,7 @@ def test_commands_run(page, ropegen_cli):
         if line.startswith("ropegen "):
             _, command, *arguments = shlex.split(line, comments=True)
             main.commands[command].make_context(command, list(arguments))
-            if command not in ("add", "bench", "run"):
+            if command not in ("add", "audit", "bench", "run"):
                 result = ropegen_cli(command, *arguments)
                 assert result.exit_code == 0, result.output
 

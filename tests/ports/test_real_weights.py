@@ -1,0 +1,66 @@
+"""SmolLM2 and Pythia, saved again by transformers 5, at 3,000 tokens. Needs torch.
+
+`pytest -m sweep -s tests/ports/test_real_weights.py` prints the perplexities.
+"""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+from pydoc_data.topics import topics
+
+import pytest
+
+pytestmark = pytest.mark.sweep
+
+ROPEGEN = [sys.executable, "-m", "ropegen"]
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+PERPLEXITY = """\
+import json, sys
+import mlx.core as mx, mlx.nn as nn
+from mlx_lm import load
+if sys.argv[2:]:
+    import ropegen
+    ropegen.enable()
+tokens = mx.array(json.load(open("tokens.json")))
+logits = load(sys.argv[1])[0](tokens[None, :-1])[0]
+print(nn.losses.cross_entropy(logits, tokens[1:]).mean().exp().item())
+"""
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_cure_gives_transformers_perplexity(name, tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    monkeypatch.chdir(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model.save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    tokens = tokenizer.encode(" ".join(topics["compound"].split()))[:3000]
+    with torch.no_grad():
+        ids = torch.tensor([tokens])
+        expected = math.exp(model(ids, labels=ids).loss)
+    (tmp_path / "tokens.json").write_text(json.dumps(tokens))
+    (tmp_path / "score.py").write_text(PERPLEXITY)
+
+    def score(*command):
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        return float(done.stdout or "inf")
+
+    convert = ["mlx_lm.convert", "--hf-path", "model", "--mlx-path", "converted"]
+    subprocess.run([*ROPEGEN, "audit", "model", "--fix", "fixed"], check=True)
+    subprocess.run([*ROPEGEN, "run", *convert], check=True)
+    stock = score(sys.executable, "score.py", "model")
+    cured = {
+        "run": score(*ROPEGEN, "run", "score.py", "model"),
+        "enable": score(sys.executable, "score.py", "model", "enable"),
+        "--fix": score(sys.executable, "score.py", "fixed"),
+        "convert": score(sys.executable, "score.py", "converted"),
+    }
+    shutil.rmtree(tmp_path)
+    print(f"\n{name}: transformers {expected}, stock {stock}, {cured}")
+    assert len(tokens) == 3000 and stock > 1.5 * expected
+    assert cured == pytest.approx(dict.fromkeys(cured, expected), rel=2e-3)
