@@ -60,7 +60,7 @@ def requests(real_metal, monkeypatch):
             return packages.enter_context(scratch_package(files_of(spec)))("v")
 
         def unverified(spec, backend=None, *, source="offset", norm=False):
-            asked.add((spec, frozenset({Form(source, False), Form(source, True)})))
+            asked.add((spec, frozenset({Form(source, False), Form(source, norm)})))
             return load(spec)
 
         for name, module in list(sys.modules.items()):
