@@ -66,7 +66,7 @@ def read_helper(call: Call, seal: Seal) -> Reading:
             for reading in trial.candidates(axis):
                 if trial.confirms(reading):
                     return reading
-        except LeftAlone as error:  # It may not take two heads on that axis.
+        except LeftAlone as error:  # It may not take several heads on that axis.
             reason = error
     raise reason
 
@@ -141,11 +141,11 @@ class _Trial:
         self.head_axes = sorted(shared, key=lambda n: (y.shape[n], n), reverse=True)
 
     def candidates(self, axis: int) -> Iterator[Reading]:
-        """What it may be, the cheapest first. Two heads are tried on `axis`."""
+        """What it may be, the cheapest first. Marked heads are tried on `axis`."""
         sizes = [
             size if n in self._varying else 1 for n, size in enumerate(self._shape)
         ]
-        sizes[axis], sizes[-1] = 2, self._shape[-1]
+        sizes[-1] = self._shape[-1]
         spec = self._pairs(tuple(sizes))
         parts = [part for part in self._call.template[1] if not self._is_heads(part)]
         origin = repr(parts), self._seal.summary()
@@ -160,6 +160,7 @@ class _Trial:
         if views := self._views(markers):
             yield replace(reading, where=views)
         if int not in map(type, self._call.arrays):
+            yield replace(reading, where=replace(markers, is_true_rotation=True))
             yield reading
 
     def _is_heads(self, part: Any) -> bool:

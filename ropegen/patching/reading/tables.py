@@ -59,10 +59,11 @@ class Columns:
 
 @dataclass(frozen=True)
 class Markers:
-    """Tables that the helper gives away when it rotates two marked heads.
+    """Tables that the helper gives away when it rotates marked heads.
 
     It computes `x * own + partner(x) * cross`. So a head with 1 in the first column of
-    each pair and 0 in the second, and a head with the reverse, come out as the tables.
+    each pair and 0 in the second comes out as the first's `own` and the second's `cross`.
+    For a true rotation those are cos and sin. Otherwise the reverse head gives the rest.
     """
 
     spec: Spec
@@ -72,27 +73,35 @@ class Markers:
     rows: tuple[int, int]
     # What else the tables depend on, besides the other arrays.
     origin: Any
-    # Two heads, on `axis`, and one of everything else that shares the tables.
+    # The heads go on `axis` of this shape, which has 1 wherever tables are shared.
     shape: tuple[int, ...] = field(compare=False)
     axis: int = field(compare=False)
+    is_true_rotation: bool = False
 
     @functools.cached_property
     def _constants(self) -> Pair:
         is_first = first_of_pair(self.spec)
-        heads = np.zeros((2, self.spec.head_dim), np.float32)
-        heads[:, : self.spec.rotary_dim] = is_first, ~is_first
+        first, second = is_first * 1.0, ~is_first * 1.0
+        # These four put the full-width tables one selection away.
+        marks = [first] if self.is_true_rotation else [first, -second, second, first]
+        heads = np.pad(marks, [(0, 0), (0, self.spec.head_dim - self.spec.rotary_dim)])
         others = [n for n in range(len(self.shape) - 1) if n != self.axis]
-        constants = mx.array(np.expand_dims(heads, others)), mx.array(is_first)
-        return constants
+        return mx.array(np.expand_dims(heads, others), mx.float32), mx.array(is_first)
 
     def tables(self, function: Function, arrays: Sequence[Any]) -> Pair:
-        """cos and sin, each `(batch or 1, seq, rotary_dim)`."""
+        """cos and sin, each `(batch or 1, seq, pairs or rotary_dim)`."""
         heads, is_first = self._constants
-        marked = mx.broadcast_to(heads, self.shape)
+        marked = mx.broadcast_to(heads, mx.broadcast_shapes(heads.shape, self.shape))
         given = [marked if n in self.rotated else a for n, a in enumerate(arrays)]
-        both = function(*given)[0].moveaxis(self.axis, 0).reshape(2, *self.rows, -1)
-        first, second = both[..., : self.spec.rotary_dim]
-        return mx.where(is_first, first, second), mx.where(is_first, -second, first)
+        y = function(*given)[0].moveaxis(self.axis, 0)[..., : self.spec.rotary_dim]
+        y = y.reshape(len(y), *self.rows, -1)
+        if not self.is_true_rotation:
+            cos, sin = mx.where(is_first, y[:2], y[2:])
+        elif self.spec.layout == "half":
+            cos, sin = mx.split(y[0], 2, -1)
+        else:
+            cos, sin = y[0, ..., ::2], y[0, ..., 1::2]
+        return cos, sin
 
 
 @dataclass
