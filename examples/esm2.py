@@ -1,4 +1,4 @@
-"""Predicts a masked residue with ESM-2, using the generic module and then a variant.
+"""Predicts a masked residue with ESM-2, using the generic module, a variant, and `patch`.
 
 python -m examples.esm2
 """
@@ -58,13 +58,18 @@ class Layer(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         normed = self.attention_norm(x)
+        # As in mlx-examples' port, the heads go into the batch: (batch * heads, seq, dim).
         q, k, v = (
-            mx.unflatten(project(normed), -1, (-1, self.head_dim)).swapaxes(1, 2)
+            mx.unflatten(project(normed), -1, (-1, self.head_dim))
+            .swapaxes(1, 2)
+            .flatten(0, 1)
             for project in (self.query, self.key, self.value)
         )
         q, k = self.rot_emb(q, k)
-        mixed = mx.fast.scaled_dot_product_attention(q, k, v, scale=self.head_dim**-0.5)
-        x = x + self.out(mixed.swapaxes(1, 2).flatten(-2))
+        mixed = mx.softmax(q @ k.swapaxes(1, 2) * self.head_dim**-0.5, -1) @ v
+        x = x + self.out(
+            mx.unflatten(mixed, 0, (len(x), -1)).swapaxes(1, 2).flatten(-2)
+        )
         x = x + self.down(nn.gelu(self.up(self.mlp_norm(x))))
         return x
 
@@ -124,9 +129,14 @@ def main() -> None:
     masked = 46
     tokens = encode(PROTEIN, masked, vocabulary)
     print(f"residue {masked + 1} is {PROTEIN[masked]}")
-    modules = {"generic": ropegen.RotaryEmbedding, "variant": variant.RotaryEmbedding}
-    for label, rotary in modules.items():
-        chances = mx.softmax(Esm2(folder, rotary)(tokens)[0, masked + 1])
+    models = {
+        "generic": Esm2(folder, ropegen.RotaryEmbedding),
+        "variant": Esm2(folder, variant.RotaryEmbedding),
+        "patched": Esm2(folder, ropegen.RotaryEmbedding),
+    }
+    ropegen.patch(models["patched"], variant)
+    for label, model in models.items():
+        chances = mx.softmax(model(tokens)[0, masked + 1])
         best = int(chances.argmax())
         print(
             f"{label}: predicts {vocabulary[best]} with probability {float(chances[best]):.5f}"

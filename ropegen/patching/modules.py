@@ -57,7 +57,7 @@ def is_rope(module: Any, name: str) -> bool:
 
 def methods(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
     """The stock methods of a model's class and its bases that can run."""
-    hidden = {"__init__"}
+    hidden = {"__init__", "sanitize"}  # The second prepares weights.
     for base in (base for base in cls.__mro__ if base not in Module.__mro__):
         for name, value in vars(base).items():
             if type(value) is FunctionType and name not in hidden:

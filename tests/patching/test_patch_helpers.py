@@ -292,6 +292,24 @@ class AModule(Attention):
         return [self.rope(q_or_k, offset=offset) for q_or_k in self.heads(x)]
 
 
+class Formulas(Attention):
+    def __call__(self, x, cos, sin):
+        (q, k), cos, sin = self.heads(x), cos[:, None], sin[:, None]
+        q, k = self.q_norm(q), self.k_norm(k)
+        q = q * cos + rotate_half(q) * sin
+        k = k * cos + rotate_half(k) * sin
+        return q, k
+
+
+class FromTheStart(Attention):
+    def _rope(self, x):
+        return by_positions(x, mx.arange(x.shape[1]))
+
+    def __call__(self, x):
+        q, k = self.heads(x)
+        return self._rope(q), self._rope(k)
+
+
 class Computing(nn.Module):
     """It makes its angles at each call, from an offset that may be an array."""
 
@@ -330,6 +348,8 @@ CALLERS = {
     Watched: (lambda *_: two(SEQ, 8), 2, "norm_rope: q_norm, k_norm, Tools.rotate"),
     AMethod: (two, 1, "rope_qk: _rotary"),
     AModule: (lambda *_: (), 2, "rope: rope"),
+    Formulas: (two, 1, "norm_rope_qk: q_norm, k_norm, its own arithmetic"),
+    FromTheStart: (lambda *_: (), 1, "rope_qk: _rope"),
     ByOffset: (lambda *_: (), 1, "norm_rope_qk: q_norm, k_norm, rope"),
     Direct: (lambda *_: (), 1, "norm_rope_qk: q_norm, k_norm, mx.fast.rope"),
 }

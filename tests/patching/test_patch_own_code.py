@@ -221,7 +221,7 @@ def test_a_setting_outside_the_instance(setting):
 
 class Jittered(nn.Module):
     def __call__(self, x, offset=0):
-        jump = 30 * (self.training and random.random() < 0.1)
+        jump = 30 * (self.training and random.random() < 0.2)
         return mx.fast.rope(
             x, 16, traditional=False, base=1e4, scale=1, offset=offset + jump
         )
@@ -232,7 +232,7 @@ def test_a_rare_random_step():
         random.seed(0)
         return mx.stack([run(block.train()) for _ in range(20)])
 
-    compare(lambda: Block(Jittered()).eval(), use)
+    compare(lambda: random.seed(0) or Block(Jittered()).eval(), use)
 
 
 class Memory(nn.Module):

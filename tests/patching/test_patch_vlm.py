@@ -1,6 +1,7 @@
 """`patch` on mlx-vlm: the language model's M-RoPE, and the vision tower."""
 
 import contextlib
+import functools
 import pickle
 
 import mlx.core as mx
@@ -79,6 +80,16 @@ def test_a_kernel_that_differs_from_the_portable_code_is_kept(as_on_a_mac):
     model, report = patched(stock := tiny.tiny_vlm("qwen2_5_vl"))
     assert change(tiny.text_logits(model), tiny.text_logits(stock)) == 0
     assert any("its kernel and its portable" in why for why in report.unfused.values())
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "paddleocr_vl"])
+def test_a_second_patch_changes_the_backend_of_a_helper(model_type):
+    model, counts = built_small(model_type), []
+    for backend in ("mlx", "metal", "mlx"):
+        assert len(ropegen.patch(model, backend=backend).fused) == 6
+        text = functools.partial(model.language_model.model, position_ids=POSITIONS)
+        counts.append(operations(text, mx.arange(4)[None])["CustomKernel"])
+    assert counts == [0, 3, 0]
 
 
 def doubled_in_place(cos, sin):

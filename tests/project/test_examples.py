@@ -61,6 +61,18 @@ def test_esm2_gives_the_generic_modules_logits(esm2):
     assert np.abs(variant - generic).max() < 1e-3
 
 
+@pytest.mark.network
+@pytest.mark.parametrize("variants", [[], ["esm2"]])
+def test_esm2_is_patched(esm2, variants):
+    from examples.esm2 import Esm2
+
+    folder, tokens, (expected, _) = esm2
+    model = Esm2(folder, ropegen.RotaryEmbedding)
+    report = ropegen.patch(model, *(getattr(generated, name) for name in variants))
+    assert np.abs(np.array(model(tokens)) - expected).max() < 1e-3
+    assert (len(report.swapped), len(report.fused), report.pending) == (6, 6, set())
+
+
 @pytest.mark.sweep
 def test_esm2_gives_transformers_logits(esm2):
     import torch

@@ -134,7 +134,7 @@ class Seal:
         if is_fast_rope(value):
             self.require(f"({path} is {{}} or {{}}({path}))", value, is_fast_rope)
             return self._fast_rope or self.refuse(
-                "it does more than call mx.fast.rope with fixed settings"
+                "it wraps mx.fast.rope, which is one launch already"
             )
         if isinstance(value, mx.array):
             return self._array(value, path, name)

@@ -1,23 +1,22 @@
 """Guesses, from names, which calls rotate. A wrong guess only costs a refusal later."""
 
 import ast
-import functools
 import inspect
 import re
 from collections.abc import Collection, Iterator
-from types import CodeType
 from typing import Any
 
 import mlx.core as mx
 
 from ropegen.patching.modules import ROPE_NAME
-from ropegen.patching.source import mentions, stock_function
-from ropegen.patching.syntax import Scope, names, operands, stored
+from ropegen.patching.source import mentions
+from ropegen.patching.syntax import Scope, names, operands
 
 HEADS_NAME = re.compile(r"(^|_)(x?[qk]s?\d?(_|$)|quer|key)")
 _TABLES_NAME = re.compile(
     r"cos|sin(?!gle)|freq|emb|rope|rotary|pos|angle|table|cis|cache|^pe$|ids$"
 )
+_NO_ROTATION = re.compile(r"half|every_two|\.(append|extend|get|pop|sum)$")
 
 
 def may_rotate(function: Any, ropes: Collection[str] = (), depth: int = 2) -> bool:
@@ -38,23 +37,12 @@ def may_rotate(function: Any, ropes: Collection[str] = (), depth: int = 2) -> bo
 
 
 def is_built_like_a_helper(function: Any) -> bool:
-    code = (
-        getattr(stock_function(function), "__code__", None)
-        if inspect.isroutine(function)
-        else None
-    )
-    return isinstance(code, CodeType) and _mixes_columns(code)
-
-
-@functools.cache
-def _mixes_columns(code: CodeType) -> bool:
-    used = mentions(code)
-    has_tables = {"c", "s"} <= used or any("cos" in name for name in used)
-    makes_tables = {"arange", "exp"} & used
+    """It takes cos and sin, and puts columns together."""
+    used = mentions(function.__code__) if hasattr(function, "__code__") else set()
     return (
-        has_tables
-        and not makes_tables
-        and any(re.search("concatenate|stack|rotate", n) for n in used)
+        ({"c", "s"} <= used or any("cos" in name for name in used))
+        and not {"arange", "exp"} & used
+        and any(re.search("concatenate|stack|rotate", name) for name in used)
     )
 
 
@@ -68,15 +56,15 @@ def rotating_calls(
     """`ropes` and `layers` name the block's RoPE modules, and its other modules."""
     parameters = {*(arg.arg for arg in scope.tree.args.args)} - {scope.self_name}
     for statement in ast.walk(scope.tree):
-        if not isinstance(
-            statement, ast.Assign | ast.AnnAssign | ast.Return | ast.Expr
-        ):
-            continue
-        targets = stored(statement) | {
-            node.attr
-            for node in ast.walk(statement)
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-        }
+        match statement:
+            case ast.Assign([target, *_]) | ast.AnnAssign(target):
+                targets = set(re.findall(r"\w+", ast.unparse(target))) - {
+                    scope.self_name
+                }
+            case ast.Return() | ast.Expr():
+                targets = set()
+            case _:
+                continue
         if targets and all(
             _TABLES_NAME.search(name) and not HEADS_NAME.search(name)
             for name in targets
@@ -101,19 +89,7 @@ def _is_named_so(
         return False
     root = name.partition(".")[0] if name != ast.unparse(call.func) else None
     if root in ropes or value is mx.fast.rope:
-        return bool(call.args or call.keywords)
-    is_starred = any(isinstance(argument, ast.Starred) for argument in call.args)
-    takes_tables = is_starred or len(operands(call)) > 1
-    if root in layers or scope.array_step(call):
+        return bool(operands(call))
+    if root in layers or scope.array_step(call) or _NO_ROTATION.search(name):
         return False
-    if value is None:  # It is an argument or an attribute, and may be a RoPE module.
-        return (
-            bool(ROPE_NAME.search(name))
-            and name.rpartition(".")[2] not in _ARRAY_METHODS
-        )
-    return takes_tables and bool(
-        ROPE_NAME.search(name) or is_built_like_a_helper(value)
-    )
-
-
-_ARRAY_METHODS = {"append", "extend", "get", "pop", "sum"}
+    return bool(ROPE_NAME.search(name) or is_built_like_a_helper(value))

@@ -1,11 +1,12 @@
-"""Turns the arithmetic at the end of a RoPE module's method into a helper of its own.
+"""Turns a rotation that is written out inside a method into a helper of its own.
 
-The method keeps what comes before: its caches, its checks and its look-ups in tables.
+The method keeps all else: its caches, its checks and its look-ups in tables.
 """
 
 import ast
 import copy
 import re
+from typing import Any
 
 from ropegen.patching.rewriting.candidates import HEADS_NAME
 from ropegen.patching.syntax import Scope, assign, load, names, replace, stored, uses
@@ -13,10 +14,44 @@ from ropegen.patching.syntax import Scope, assign, load, names, replace, stored,
 _INPUT_NAME = re.compile(r"[xth]|tensor|inputs?|hidden_states")
 
 
-def split_off_helper(
-    scope: Scope, name: str
-) -> tuple[ast.FunctionDef, ast.Call] | None:
-    """The helper, and the call of it with which the method now ends."""
+# Each new helper, with the calls of it that the method now has.
+Helpers = list[tuple[ast.FunctionDef, list[ast.Call]]]
+
+
+def split_off_formulas(scope: Scope) -> Helpers:
+    """Each `q = q * cos + rotate_half(q) * sin`. Those for q and for k share a helper."""
+    helpers: dict[str, tuple[ast.FunctionDef, list[ast.Call]]] = {}
+    for step in [node for node in ast.walk(scope.tree) if isinstance(node, ast.Assign)]:
+        used = names(step.value) & scope.locals
+        tables = sorted(name for name in used if re.search("cos|sin", name))
+        heads = [name for name in used - {*tables} if HEADS_NAME.search(name)]
+        if not (len(tables) == 2 == len(used) - 1 and heads and _multiplies(step)):
+            continue
+        formula, x = copy.deepcopy(step.value), "_heads"
+        for node in ast.walk(formula):
+            if isinstance(node, ast.Name) and node.id == heads[0]:
+                node.id = x
+        if (key := ast.dump(formula)) not in helpers:
+            body: list[ast.stmt] = [ast.copy_location(ast.Return(formula), step)]
+            helpers[key] = _define(scope, [x, *tables], body), []
+        helper, calls = helpers[key]
+        calls.append(ast.Call(load(helper.name), [*map(load, heads + tables)], []))
+        step.value = calls[-1]
+    return [*helpers.values()]
+
+
+def _define(
+    scope: Scope, parameters: list[str], body: list[ast.stmt]
+) -> ast.FunctionDef:
+    """It takes `self` first, like the method that it comes from."""
+    header = ", ".join([str(scope.self_name), *parameters])
+    helper: Any = ast.parse(f"def {scope.fresh('formula')}({header}): pass").body[0]
+    helper.body = body
+    return helper  # type: ignore[no-any-return]
+
+
+def split_off_ending(scope: Scope) -> Helpers:
+    """All of a RoPE module's method from where it first computes with its input."""
     body = scope.tree.body
     parameters = [a.arg for a in ast.walk(scope.tree.args) if isinstance(a, ast.arg)]
     inputs = [p for p in parameters if _INPUT_NAME.fullmatch(p) or HEADS_NAME.search(p)]
@@ -30,19 +65,16 @@ def split_off_helper(
         and names(*tail) & stored(*kept) <= bound
         and not {"super", "locals"} & names(*tail)
     ):
-        return None
+        return []
     tables = _cos_and_sin(scope, tail, bound - heads - stored(*tail))
     needed = names(*views, *tail) & (bound | stored(*tables)) - {scope.self_name}
     order = sorted(needed, key=lambda n: ([*inputs, n].index(n), n))
-    header = f"def {name}({', '.join([str(scope.self_name), *order])}): pass"
-    helper = ast.parse(header).body[0]
-    assert isinstance(helper, ast.FunctionDef)
-    helper.body = [*copy.deepcopy(views), *tail]
-    call = ast.Call(load(name), [*map(load, order)], [])
+    helper = _define(scope, order, [*copy.deepcopy(views), *tail])
+    call = ast.Call(load(helper.name), [*map(load, order)], [])
     if not names(*kept) & heads - {*inputs}:
         body[:start] = [step for step in body[:start] if not stored(step) & heads]
     body[-len(tail) :] = [*tables, ast.copy_location(ast.Return(call), tail[0])]
-    return helper, call
+    return [(helper, [call])]
 
 
 def _leading_views(

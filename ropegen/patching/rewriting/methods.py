@@ -13,7 +13,7 @@ from ropegen.patching import calls, rope_calls
 from ropegen.patching.modules import methods
 from ropegen.patching.refusal import LeftAlone
 from ropegen.patching.rewriting.candidates import may_rotate, rotating_calls
-from ropegen.patching.rewriting.inline import split_off_helper
+from ropegen.patching.rewriting.inline import split_off_ending, split_off_formulas
 from ropegen.patching.rewriting.norms import Norm, find_norms
 from ropegen.patching.rewriting.sites import Site, gather_sites
 from ropegen.patching.rewriting.writer import Writer
@@ -110,9 +110,19 @@ def _rewrite(
             followed.append(twin)
             if node not in found:
                 writer.follow(node)
-    sites = gather_sites(scope, found)
-    if is_applying and not (found or followed):
-        sites = _own_arithmetic(scope, writer)
+    is_inline = owner and not (
+        found or followed or "fast" in function.__code__.co_names
+    )
+    split_off = split_off_ending if layout.is_rope else split_off_formulas
+    helpers = split_off(scope) if is_inline else []
+    sites = gather_sites(
+        scope, found + [node for _, nodes in helpers for node in nodes]
+    )
+    for helper, nodes in helpers:
+        writer.helpers[helper.name] = build_method(helper, function, {})
+        for node in nodes:
+            node.func = writer.helper(MethodType, node.func, load(block))
+            sites[node].name = INLINE
     for norm in reversed(norms := find_norms(scope, sites)):
         writer.defer(norm)
     if not ((written := writer.rotate(sites)) or followed):
@@ -141,14 +151,3 @@ def _function_called(scope: Scope, node: ast.Call) -> Any:
                 return None
     function = value.__func__ if isinstance(value, MethodType) else value
     return stock_function(function) if type(function) is FunctionType else None
-
-
-def _own_arithmetic(scope: Scope, writer: Writer) -> dict[ast.expr, Site]:
-    if "fast" in scope.function.__code__.co_names:
-        return {}
-    if not (found := split_off_helper(scope, name := scope.fresh("rotate"))):
-        return {}
-    helper, node = found
-    writer.helpers[name] = build_method(helper, scope.function, {})
-    node.func = writer.helper(MethodType, load(name), load(str(scope.self_name)))
-    return {node: Site(INLINE, node)}
