@@ -82,7 +82,7 @@ def test_a_kernel_that_differs_from_the_portable_code_is_kept(as_on_a_mac):
     assert any("its kernel and its portable" in why for why in report.unfused.values())
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "paddleocr_vl"])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "glm4v"])
 def test_a_second_patch_changes_the_backend_of_a_helper(model_type):
     model, counts = built_small(model_type), []
     for backend in ("mlx", "metal", "mlx"):
