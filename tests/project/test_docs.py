@@ -1,6 +1,7 @@
 """The README's and the manual's snippets."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -27,8 +28,10 @@ def python_snippets():
 
 @pytest.mark.parametrize("code", list(python_snippets()))
 @pytest.mark.usefixtures("enable")
-def test_python_runs(code):
-    exec(code, {})  # noqa: S102
+def test_python_runs(code, tmp_path):
+    """From a file, since `patch` reads a method's source."""
+    (script := tmp_path / "snippet.py").write_text(code)
+    runpy.run_path(script)
 
 
 @pytest.mark.parametrize(
