@@ -443,6 +443,20 @@ def test_what_is_no_rotation_runs_as_it_is(reason):
     assert reason in report.unfused[""] and not (report.fused or report.pending)
 
 
+def masked(x, cos, sin, is_rotated):
+    return wide(x, cos, sin) * is_rotated + x[:, ::-1] * (1 - is_rotated)
+
+
+def test_a_mask_is_not_taken_to_be_full():
+    report = check(Attention(masked), *two(SEQ, 16), mx.arange(HEADS)[:, None] < 2)
+    assert "bool" in report.unfused[""]
+
+
+def test_a_result_keeps_its_tuple():
+    block = patched(Attention(lambda *arrays: (wide(*arrays),)))[0]
+    assert [*map(type, block(draw(BATCH, SEQ, 8), *two(SEQ, 16)))] == [tuple, tuple]
+
+
 class OneArray(Attention):
     def __call__(self, x, angles):
         q, k = self.heads(x)

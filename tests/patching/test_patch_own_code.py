@@ -108,6 +108,28 @@ def test_frequencies_in_a_list_are_trained():
     assert compare(lambda: Block(Learned()), gradient).swapped == ["rope"]
 
 
+class Private(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self._ladder = mx.array(LADDER)
+
+    def __call__(self, x, offset=0):
+        angles = angles_of(offset + mx.arange(x.shape[-2]), self._ladder)
+        return spin(x, angles.cos(), angles.sin())
+
+
+def test_private_frequencies_that_are_differentiated_at_their_usual_values():
+    def gradient(block):
+        def loss(ladder):
+            block.rope._ladder = ladder
+            return (run(block, 3) ** 3).sum()
+
+        run(block, 3)
+        return mx.grad(loss)(mx.array(LADDER))
+
+    assert compare(lambda: Block(Private()), gradient).fused == {"": "rope_qk: rope"}
+
+
 class Counting(nn.RoPE):
     calls = 0
 

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from ropegen.config.spec import Spec
+from ropegen.patching.reading.graphs import is_constant
 from ropegen.patching.reading.sealing import Guard, Seal
 from ropegen.patching.reading.specs import make_spec
 from ropegen.patching.refusal import LeftAlone
@@ -62,6 +63,8 @@ def read_arguments(
     freqs: Any = None,
 ) -> tuple[Any, Any, tuple[Any, ...]]:
     """The input, the offset and the settings' fields. It is called as `mx.fast.rope` is."""
+    if freqs is not None and not is_constant(freqs):
+        raise ValueError("its frequencies are being differentiated")
     freqs = None if freqs is None else tuple(freqs.tolist())
     return a, offset, (dims, traditional, base, scale, freqs)
 

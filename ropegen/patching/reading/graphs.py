@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -119,3 +120,17 @@ def is_same_node(old: mx.array, new: mx.array) -> bool:
     """`is` would miss a change in place. A drawing of the graph names each node once."""
     mx.export_to_dot(drawing := io.StringIO(), old=old, new=new)
     return not ('"old"' in drawing.getvalue() and '"new"' in drawing.getvalue())
+
+
+_constants: weakref.WeakValueDictionary[int, mx.array] = weakref.WeakValueDictionary()
+
+
+def is_constant(array: mx.array) -> bool:
+    """Whether no transform is following it. Only then do its results drop their graphs."""
+    if id(array) not in _constants:
+        mx.eval(result := -array)
+        mx.export_to_dot(drawing := io.StringIO(), result)
+        if "->" in drawing.getvalue():
+            return False
+        _constants[id(array)] = array
+    return True

@@ -59,6 +59,12 @@ def read_helper(call: Call, seal: Seal) -> Reading:
     """Raises LeftAlone. `seal` is left with all that the answer depends on."""
     if object in call.scalars():
         raise LeftAlone("one of its arguments is neither an array nor a plain value")
+    for array in (a for a in call.arrays if type(a) is not int):
+        if not (
+            array.size
+            and (_is_float(array) or _is_whole(array) or array.dtype == mx.complex64)
+        ):
+            raise LeftAlone(f"it is given an array of {array.size} {array.dtype}")
     trial = _Trial(call, seal)
     reason = LeftAlone(_NO_ROTATION)
     for axis in trial.head_axes:
@@ -106,8 +112,11 @@ class _Trial:
         def draw(index: int, like: mx.array) -> mx.array:
             key = mx.random.key(index)
             if not mx.issubdtype(like.dtype, mx.inexact):
-                whole = mx.random.randint(reach // 8, reach, like.shape, key=key)
-                return whole.astype(like.dtype)
+                # No two are equal, so that an axis along which they differ shows.
+                order = mx.random.permutation(like.size, key=key).reshape(like.shape)
+                return (reach // 8 + order * (1 + reach // like.size)).astype(
+                    like.dtype
+                )
             values = mx.random.uniform(-1, 1, (2, *like.shape), key=key)
             if like.dtype == mx.complex64:
                 return values[0] + 1j * values[1]
@@ -239,7 +248,7 @@ class _Trial:
         return replace(reading, spec=spec, source=source, where=index)
 
     def confirms(self, reading: Reading) -> bool:
-        """With the real shapes and dtypes, on arrays that it has not been given before."""
+        """On random arrays of the real shapes and dtypes."""
         reaches = [100] if reading.source == "tables" else [100, 2**18]
         if not all(self._fits(reading, self._function, reach) for reach in reaches):
             return False

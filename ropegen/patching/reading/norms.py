@@ -29,7 +29,9 @@ def defer_rms_norm(
         # Handles of their own, which no write in place can reach. No data is copied.
         if weight is None:
             return _handle(x), (None, (eps, shift))
-        if weight.dtype == x.dtype or (x.dtype == mx.float32 and not shift):
+        if weight.dtype == x.dtype or (
+            x.dtype == mx.float32 and weight.itemsize == 2 and not shift
+        ):
             return _handle(x), (_handle(weight), (eps, shift))
     return _normalised(x, weight, eps, shift), None
 

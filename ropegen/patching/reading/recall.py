@@ -94,7 +94,7 @@ def recall_direct(
     try:
         x, _, fields = read_arguments(*arguments, **options)
     except (TypeError, ValueError):
-        return call, LeftAlone("it has a stream, or frequencies with no value yet")
+        return call, LeftAlone("it has a stream, or frequencies that are not fixed")
     if fields not in known and len(known) >= _MAX_CHANGES:
         return call, LeftAlone(_CHANGING)
     if call.offset is None or call.arrays[0] is not x:

@@ -19,7 +19,7 @@ from mlx.nn.layers.base import Module
 
 from ropegen.patching.reading import offsets
 from ropegen.patching.reading.builtin import NATIVE, is_fast_rope, is_pure_builtin
-from ropegen.patching.reading.graphs import is_same_node
+from ropegen.patching.reading.graphs import is_constant, is_same_node
 from ropegen.patching.refusal import LeftAlone
 from ropegen.patching.source import stock_function, with_inner
 
@@ -94,7 +94,8 @@ class Seal:
 
     def summary(self) -> tuple[Any, ...]:
         """Equal for two runs that read the same."""
-        values = self._constants.values()
+        # An array is there by its bytes too.
+        values = (v for v in self._constants.values() if not isinstance(v, mx.array))
         keys = (
             repr(v) if isinstance(v, bytes) or is_plain(v) else id(v) for v in values
         )
@@ -162,6 +163,9 @@ class Seal:
             self.refuse(f"it reads its parameter {name}, which may be trained")
         if array.size > _MAX_ARRAY_SIZE:
             self.refuse(f"it reads a table of its own, {name}")
+        if not is_constant(array):
+            self.refuse(f"a gradient is being taken of {name}")
+        self.require(f"({path} is {{}} or {{}}({path}))", array, is_constant)
         self.require(f"memoryview({path}).tobytes() == {{}}", bytes(memoryview(array)))
         lent: mx.array = copy.copy(array)
         self._are_unchanged.append(lambda: is_same_node(lent, array))

@@ -33,7 +33,7 @@ def sealed_function(call: Call, seal: Seal) -> Function:
         given = [Offset(a) if type(real) is int else a for a, real in pairs]
         arguments, options = call.with_arrays(given)
         result = seal.run(call.callee, *arguments, **options)
-        return list(result) if type(result) is tuple else [result]
+        return list(result) if type(result) is tuple and result[1:] else [result]
 
     return function
 
