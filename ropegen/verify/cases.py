@@ -80,6 +80,7 @@ class _Cases:
         for step in (0, 1, 127, 128, 129, 2, -1):
             offset = min(step, last) if last else 0
             yield Case(f"decoding at offset {offset}", "rope_qk", qk, offset)
+        yield Case("one offset for many rows", "rope_qk", self.qk(11, 1), last)
         yield Case("one token of q alone", "rope", qk[:1], last)
         yield Case("one token, turned back", "inverse", qk[:1], last)
         yield Case("a longer k", "rope_qk", (qk[0], self.heads(3, 3, self._seq)))

@@ -76,6 +76,8 @@ def model_in(model_type, dtype):
     for block in model.modules():
         if type(block).__module__.endswith("dbrx") and "ffn" in block:
             block.ffn = nn.Identity()  # It evaluates the graph.
+        if type(block).__name__ == "Gemma3nAltUp":
+            block.config.altup_coef_clip = None  # Each call would add to its weights.
     mx.eval(model.parameters())
     return model
 
@@ -97,7 +99,7 @@ def caches(model, batch):
     return found
 
 
-def gpu_graph(model, cache, batch, seq=1):
+def gpu_graph(model, cache, batch, seq=1, is_stock=False):
     """On a CPU, `mx.fast` records many operations where a GPU has one."""
 
     def rope(x, dims, *, offset, **_):
@@ -109,7 +111,9 @@ def gpu_graph(model, cache, batch, seq=1):
             return stand_in("RMSNorm", x)
         return stand_in("RMSNorm", x.astype(mx.result_type(x, weight)), weight)
 
-    with mock.patch.multiple(mx.fast, rope=rope, rms_norm=rms_norm):
+    # A patched model would step aside for another `mx.fast.rope`, and should need none.
+    stand_ins = {"rms_norm": rms_norm} | ({"rope": rope} if is_stock else {})
+    with mock.patch.multiple(mx.fast, **stand_ins):
         return graph_of(lambda: model(mx.zeros((batch, seq), mx.int32), cache=cache))
 
 
@@ -123,13 +127,14 @@ def check_type(model_type, dtype, requests):
     # A third fills the caches, or MLX would merge some of its work with stock's.
     stock, patched, filler = (model_in(model_type, dtype) for _ in range(3))
     requests.clear()
-    if not ropegen.patch(patched, backend="metal").fused:
-        return []
+    report = ropegen.patch(patched, backend="metal")
     graphs, saved = [gpu_graph(patched, make_prompt_cache(patched), 1, 40)], []
+    if not report.fused:  # The first call has settled it.
+        return []
     for batch in (1, 4, 8):
         for own, twin in zip(caches(filler, batch), caches(filler, batch), strict=True):
             graphs.append(gpu_graph(patched, twin, batch))
-            before = dispatches(gpu_graph(stock, own, batch))
+            before = dispatches(gpu_graph(stock, own, batch, is_stock=True))
             after = dispatches(graphs[-1])
             # So each layer has at most a kernel for each rotation that stock has there.
             assert set(after - before) == {"CustomKernel"}, (model_type, batch)
