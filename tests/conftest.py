@@ -69,10 +69,10 @@ def ropegen_cli(tmp_path, monkeypatch):
 @pytest.fixture
 def enable(monkeypatch):
     """`ropegen.enable`, undone after the test."""
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     for name in hooks.MODULE_METHODS:
         monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
     yield hooks.enable
+    sys.meta_path[:] = [each for each in sys.meta_path if each is not hooks._Finder]
     atexit.unregister(hooks._say_last_words)
     hooks._unsettled.clear()
     vars(session).update(vars(Session()))

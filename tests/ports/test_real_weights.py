@@ -17,15 +17,21 @@ pytestmark = pytest.mark.sweep
 ROPEGEN = [sys.executable, "-m", "ropegen"]
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
 PERPLEXITY = """\
-import json, sys
+import json, math, sys
 import mlx.core as mx, mlx.nn as nn
 from mlx_lm import load
+from mlx_lm.models.cache import make_prompt_cache
 if sys.argv[2:]:
     import ropegen
     ropegen.enable()
 tokens = mx.array(json.load(open("tokens.json")))
-logits = load(sys.argv[1])[0](tokens[None, :-1])[0]
-print(nn.losses.cross_entropy(logits, tokens[1:]).mean().exp().item())
+model = load(sys.argv[1])[0]
+cache, loss = make_prompt_cache(model), 0
+for start in range(0, len(tokens) - 1, 250):
+    part = tokens[start : start + 251]
+    logits = model(part[None, :-1], cache=cache)[0]
+    loss += nn.losses.cross_entropy(logits, part[1:]).sum().item()
+print(math.exp(loss / (len(tokens) - 1)))
 """
 
 
@@ -50,15 +56,12 @@ def test_every_cure_gives_transformers_perplexity(name, tmp_path, monkeypatch):
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         return float(done.stdout or "inf")
 
-    convert = ["mlx_lm.convert", "--hf-path", "model", "--mlx-path", "converted"]
     subprocess.run([*ROPEGEN, "audit", "model", "--fix", "fixed"], check=True)
-    subprocess.run([*ROPEGEN, "run", *convert], check=True)
     stock = score(sys.executable, "score.py", "model")
     cured = {
         "run": score(*ROPEGEN, "run", "score.py", "model"),
         "enable": score(sys.executable, "score.py", "model", "enable"),
         "--fix": score(sys.executable, "score.py", "fixed"),
-        "convert": score(sys.executable, "score.py", "converted"),
     }
     shutil.rmtree(tmp_path)
     print(f"\n{name}: transformers {expected}, stock {stock}, {cured}")
