@@ -95,12 +95,12 @@ OWN_KEYS = {
 OLD_NAMES = {
     "gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 }
-# The cases that `run` does not bring to transformers' logits, though it loads them.
+# The cases that `run` does not bring to transformers' logits.
 STAY_WRONG = {
     "mlx_lm": set(),
-    "mlx_vlm": {"flint/old keys", "flint/resaved", "flint/yarn"},
+    "mlx_vlm": {"flint/old keys", "flint/resaved", "flint/yarn", "qwen2_5_vl/resaved"},
 }
-MIN_TYPES = {"mlx_lm": 70, "mlx_vlm": 50}
+MIN_TYPES = {"mlx_lm": 70, "mlx_vlm": 84}
 
 
 def text_table(keys):

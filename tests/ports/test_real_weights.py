@@ -48,7 +48,8 @@ def test_every_cure_gives_transformers_perplexity(name, tmp_path, monkeypatch):
     tokens = tokenizer.encode(" ".join(topics["compound"].split()))[:3000]
     with torch.no_grad():
         ids = torch.tensor([tokens])
-        expected = math.exp(model(ids, labels=ids).loss)
+        # In float32, rounding alone moves transformers' figure for Pythia by 0.2%.
+        expected = math.exp(model.double()(ids, labels=ids).loss)
     (tmp_path / "tokens.json").write_text(json.dumps(tokens))
     (tmp_path / "score.py").write_text(PERPLEXITY)
 
@@ -66,4 +67,4 @@ def test_every_cure_gives_transformers_perplexity(name, tmp_path, monkeypatch):
     shutil.rmtree(tmp_path)
     print(f"\n{name}: transformers {expected}, stock {stock}, {cured}")
     assert len(tokens) == 3000 and stock > 1.5 * expected
-    assert cured == pytest.approx(dict.fromkeys(cured, expected), rel=2e-3)
+    assert cured == pytest.approx(dict.fromkeys(cured, expected), rel=1e-3)

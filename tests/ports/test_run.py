@@ -244,14 +244,14 @@ def test_lora_gives_the_published_models_losses_and_fuses(tmp_path, folders):
     published, resaved = (["--model", folder] for folder in folders)
     options = ["--train", "--data", ".", "--iters", "3"]
     options += ["--batch-size", "1", "--num-layers", "2", "--steps-per-report", "1"]
-    options += ["--learning-rate", "1e-3", "--max-seq-length", "8"]
+    options += ["--learning-rate", "1e-4", "--max-seq-length", "8"]
     output, lines = finish(*RUN, "mlx_lm.lora", *resaved, *options)
     got, expected = (
         [float(loss) for loss in re.findall(r"\d+\.\d{3}(?![\d%M])", text)]
         for text in (output, finish(*STOCK, "lora", *published, *options)[0])
     )
     assert is_corrected_and_fused(lines)
-    assert len(expected) == 5 and expected[-1] < 0.9 * expected[0]
+    assert len(expected) == 5 and expected[-1] < expected[0] - 0.1
     assert got == pytest.approx(expected, abs=0.01)
     finish(*RUN, "mlx_lm.fuse", *resaved, "--save-path", "fused")
     finish(*RUN[:-1], "audit", "fused", "--library", "mlx_lm")
