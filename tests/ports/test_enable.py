@@ -87,6 +87,14 @@ def test_a_variant_serves_where_no_key_can(enable, said, keys, is_flag):
     )
 
 
+def test_a_corrected_rotation_is_fused_like_any_other(enable, said):
+    right = with_ports_own_yarn("right", GEMMA)
+    folder = save("model", GEMMA)
+    enable(yarn=4)
+    assert is_close(load_model(folder)[0], right)
+    assert "as --yarn says; fused 2 of 2" in said()[0]
+
+
 def test_a_scaling_is_never_dropped_to_make_a_model_load(enable, said, monkeypatch):
     def fail(*_, **__):
         raise VerificationError("the build failed")
