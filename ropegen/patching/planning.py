@@ -117,7 +117,10 @@ class Planner:
         names_one = ropes or any(map(ROPE_NAME.search, _mentioned(type(block))))
         if holds_one or (names_one and _ATTENTION_NAME.search(type(block).__name__)):
             entry.reason = _NO_CALL
-        self._add_calls(place, entry, Layout(ropes, frozenset(children) - ropes))
+        if hidden := [name for name in children if hasattr(type(block), name)]:
+            entry.reason = entry.reason and f"its class hides its module {hidden[0]}"
+        else:
+            self._add_calls(place, entry, Layout(ropes, frozenset(children) - ropes))
         return entry
 
     def _add_calls(self, place: Place, entry: Entry, layout: Layout) -> None:

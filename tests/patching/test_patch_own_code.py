@@ -211,6 +211,17 @@ def test_a_later_wrapper_is_called(name):
     compare(lambda: Block(nn.RoPE(16)), use)
 
 
+class Hiding(Block):
+    @property
+    def rope(self):
+        return Forwarding(self["rope"]) if "rope" in self else super().rope
+
+
+def test_a_property_that_hides_the_module():
+    ropegen.patch(Block(nn.RoPE(16)))
+    assert "hides" in compare(lambda: Hiding(nn.RoPE(16))).unfused[""]
+
+
 def test_writing_into_the_frequencies():
     def use(block):
         run(block)

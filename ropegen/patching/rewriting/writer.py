@@ -88,9 +88,8 @@ class Writer:
     def _held(self, site: Site, function: Any = calls.hold) -> ast.Call:
         slots: list[Any] = [*map(ast.Constant, site.norms)]
         norms = ast.Dict(slots, [*map(load, site.norms.values())])
-        callee = quick_attribute(self._scope, site.call.func)
         held = self.helper(
-            function, self._block, site.name, callee, norms, *site.call.args
+            function, self._block, site.name, site.call.func, norms, *site.call.args
         )
         held.keywords = site.call.keywords
         return ast.copy_location(held, site.call)
@@ -104,9 +103,7 @@ class Writer:
         steps = self._shared_views(pair) if is_adjacent and not pair.wrapper else []
         held: ast.expr = self._held(first)
         if pair.wrapper:
-            held = self.helper(
-                calls.then, held, quick_attribute(self._scope, pair.wrapper)
-            )
+            held = self.helper(calls.then, held, pair.wrapper)
         if not is_adjacent:
             name = self._scope.fresh("held")
             steps += [assign(name, self.helper(calls.snapshot, held), first.call)]
