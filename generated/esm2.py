@@ -34,7 +34,7 @@ ROTARY_DIM: Final = 16
 MAX_LEN: Final = 1026
 POSITION_LIMIT: Final = 2**24
 LAYOUT: Final = "half"
-BACKENDS: Final = ["mlx", "metal", "cuda", "cpu"]
+BACKENDS: Final = ["mlx", "metal", "cpu"]
 
 # The configuration that `ropegen verify` holds this module to.
 SPEC: Final[dict[str, Any]] = {
@@ -114,9 +114,6 @@ _ROTATION = _rotation.Rotation(
     backends={
         "metal": _kernel.Kernel(
             _VARIANT, "metal", "esm2.metal", stamp="3cbb95de118a", lanes=2
-        ),
-        "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "esm2.cu", stamp="0fc6f40ba5b3", lanes=2
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

@@ -35,7 +35,7 @@ ROTARY_DIM: Final = 128
 MAX_LEN: Final = 512
 POSITION_LIMIT: Final = 2**24
 LAYOUT: Final = "interleaved"
-BACKENDS: Final = ["mlx", "metal", "cuda", "cpu"]
+BACKENDS: Final = ["mlx", "metal", "cpu"]
 
 # The configuration that `ropegen verify` holds this module to.
 SPEC: Final[dict[str, Any]] = {
@@ -109,9 +109,6 @@ _ROTATION = _rotation.Rotation(
     backends={
         "metal": _kernel.Kernel(
             _VARIANT, "metal", "flux.metal", stamp="d926e05c57a8", lanes=16
-        ),
-        "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "flux.cu", stamp="683b31b3b893", lanes=16
         ),
         "cpu": _cpu.Cpu(
             _VARIANT, _TABLE, digit_bits=[6, 6, 6, 6], pair_axes=_data.PAIR_AXES

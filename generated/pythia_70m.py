@@ -34,7 +34,7 @@ ROTARY_DIM: Final = 16
 MAX_LEN: Final = 2048
 POSITION_LIMIT: Final = 2**24
 LAYOUT: Final = "half"
-BACKENDS: Final = ["mlx", "metal", "cuda", "cpu"]
+BACKENDS: Final = ["mlx", "metal", "cpu"]
 
 # The configuration that `ropegen verify` holds this module to.
 SPEC: Final[dict[str, Any]] = {
@@ -106,9 +106,6 @@ _ROTATION = _rotation.Rotation(
     backends={
         "metal": _kernel.Kernel(
             _VARIANT, "metal", "pythia_70m.metal", stamp="dafd9f26e9ee", lanes=8
-        ),
-        "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "pythia_70m.cu", stamp="3d27583a4b31", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

@@ -34,7 +34,7 @@ ROTARY_DIM: Final = 128
 MAX_LEN: Final = 40960
 POSITION_LIMIT: Final = 2**24
 LAYOUT: Final = "half"
-BACKENDS: Final = ["mlx", "metal", "cuda", "cpu"]
+BACKENDS: Final = ["mlx", "metal", "cpu"]
 
 # The configuration that `ropegen verify` holds this module to.
 SPEC: Final[dict[str, Any]] = {
@@ -104,9 +104,6 @@ _ROTATION = _rotation.Rotation(
     backends={
         "metal": _kernel.Kernel(
             _VARIANT, "metal", "qwen3.metal", stamp="b7ac2a7e622b", lanes=16
-        ),
-        "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "qwen3.cu", stamp="8f9bd36d0ad7", lanes=16
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[8, 8, 8]),
     },

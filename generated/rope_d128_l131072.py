@@ -36,7 +36,7 @@ ROTARY_DIM: Final = 128
 MAX_LEN: Final = 131072
 POSITION_LIMIT: Final = 2**24
 LAYOUT: Final = "half"
-BACKENDS: Final = ["mlx", "metal", "cuda", "cpu"]
+BACKENDS: Final = ["mlx", "metal", "cpu"]
 
 # The configuration that `ropegen verify` holds this module to.
 SPEC: Final[dict[str, Any]] = {
@@ -106,9 +106,6 @@ _ROTATION = _rotation.Rotation(
     backends={
         "metal": _kernel.Kernel(
             _VARIANT, "metal", "rope_d128_l131072.metal", stamp="c1981626215e", lanes=16
-        ),
-        "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "rope_d128_l131072.cu", stamp="a5473a14f778", lanes=16
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[9, 8, 7]),
     },

@@ -34,7 +34,7 @@ ROTARY_DIM: Final = 64
 MAX_LEN: Final = 2048
 POSITION_LIMIT: Final = 2**24
 LAYOUT: Final = "half"
-BACKENDS: Final = ["mlx", "metal", "cuda", "cpu"]
+BACKENDS: Final = ["mlx", "metal", "cpu"]
 
 # The configuration that `ropegen verify` holds this module to.
 SPEC: Final[dict[str, Any]] = {
@@ -105,9 +105,6 @@ _ROTATION = _rotation.Rotation(
     backends={
         "metal": _kernel.Kernel(
             _VARIANT, "metal", "rope_d64_l2048.metal", stamp="cbbf755ebbbf", lanes=8
-        ),
-        "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "rope_d64_l2048.cu", stamp="6263dd4481ac", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[6, 6, 6, 6]),
     },

@@ -33,7 +33,7 @@ ROTARY_DIM: Final = 64
 MAX_LEN: Final = 8192
 POSITION_LIMIT: Final = 2**24
 LAYOUT: Final = "half"
-BACKENDS: Final = ["mlx", "metal", "cuda", "cpu"]
+BACKENDS: Final = ["mlx", "metal", "cpu"]
 
 # The configuration that `ropegen verify` holds this module to.
 SPEC: Final[dict[str, Any]] = {
@@ -103,9 +103,6 @@ _ROTATION = _rotation.Rotation(
     backends={
         "metal": _kernel.Kernel(
             _VARIANT, "metal", "smollm2.metal", stamp="364bead0fa16", lanes=8
-        ),
-        "cuda": _kernel.Kernel(
-            _VARIANT, "cuda", "smollm2.cu", stamp="0bc13ef9755d", lanes=8
         ),
         "cpu": _cpu.Cpu(_VARIANT, _TABLE, digit_bits=[8, 8, 8]),
     },

@@ -221,5 +221,5 @@ def test_this_repositorys_output_is_current_and_small(ropegen_cli):
     sizes = {
         path.name: path.stat().st_size for path in (ROOT / "generated").glob("*.*")
     }
-    assert sum(sizes.values()) < 2_100_000
+    assert sum(sizes.values()) < 2_000_000
     assert sum(size for name, size in sizes.items() if "d128_l131072" in name) < 700_000
