@@ -18,10 +18,10 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
-from ropegen.bench.copies import dispatch_count
 from ropegen.bench.report import device_name
 from ropegen.errors import InputError, VerificationError
 from ropegen.patching.patch import patch
+from ropegen.verify.host.dispatch import launches
 
 # Prose, since on random tokens a model magnifies rounding as it never does in use.
 TEXT = (
@@ -254,12 +254,9 @@ def _rounding_limit(model: Any) -> float:
 
 def _launches_a_layer(model: Any, tokens: mx.array) -> float:
     """In one decoding step."""
-
-    def new_step() -> Any:
-        cache = _prefilled_cache(model, tokens[:2])
-        return lambda: model(tokens[None, :1], cache=cache)
-
-    return dispatch_count(new_step) / len(model.layers)
+    cache = _prefilled_cache(model, tokens[:2])
+    step = launches(lambda token: model(token, cache=cache), tokens[None, :1])
+    return len(step) / len(model.layers)
 
 
 def print_comparison(result: Comparison) -> None:

@@ -115,7 +115,7 @@ def test_one_bad_table_entry(share):
     at = int(share * len(table)) // 8 * 8
     struct.pack_into("f", table, at, struct.unpack_from("f", table, at)[0] + 1e-5)
     files = planted("_v_data.py", encoded, base64.encodebytes(table).decode())
-    assert re.search(r"case '.+': element .* an error of", failure(files, []))
+    assert re.search(r"case .+: element .* an error of", failure(files, []))
 
 
 @pytest.mark.parametrize("backend", ["metal", slow("cuda")])
