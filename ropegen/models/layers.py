@@ -7,9 +7,10 @@ from pydantic import Field
 
 from ropegen.config.schema import Real, Whole
 
+MAX_LAYERS = 4096
 Base = Annotated[Real, Field(gt=1, le=1e30)]
 Count = Annotated[Whole, Field(ge=1, le=2**40)]
-LayerCount = Annotated[Whole, Field(ge=1, le=4096)]
+LayerCount = Annotated[Whole, Field(ge=1, le=MAX_LAYERS)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 
 SLIDING = "sliding_attention"

@@ -99,15 +99,23 @@ def _is_hub_id(model: str) -> bool:
 
 
 def _download(model: str) -> tuple[str, Path]:
-    """The first of `FILES` that the hub has, and where it now is."""
+    """The first of `FILES` that the hub, or else its cache, has, and where it now is."""
     from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
+    unreachable = None
     try:
         for file in FILES:
-            with quietly(), suppress(errors.RemoteEntryNotFoundError):
-                return file, Path(hf_hub_download(model, file))
+            try:
+                with quietly(), suppress(errors.RemoteEntryNotFoundError):
+                    is_offline = unreachable is not None
+                    path = hf_hub_download(model, file, local_files_only=is_offline)
+                    return file, Path(path)
+            except errors.LocalEntryNotFoundError as error:
+                unreachable = error
+        if unreachable:
+            raise unreachable
         problem = f"the hub has no {CONFIG} for it; use the original model's id"
     except errors.GatedRepoError:
         problem = "the model is gated; accept its terms and run `hf auth login`"

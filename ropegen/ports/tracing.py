@@ -51,8 +51,11 @@ def rope_calls(model: Any, modules: dict[str, Any]) -> tuple[list[Call], str | N
                 key == "offset" or (np.isscalar(value) and value == defaults[key])
                 for key, value in others
             )
-            # M-RoPE's module may be given the hidden state, to make every layer's tables.
-            width = rope.dim if takes_positions(rope) and x.ndim == 3 else x.shape[-1]
+            width = x.shape[-1]
+            if takes_positions(rope) and x.ndim == 3:
+                # It is given the hidden state, to make every layer's tables.
+                owner = modules[paths[id(rope)].rpartition(".")[0]]
+                width = _head_dim(owner) or rope.dim
             calls.append(Call(block, next(held, paths[id(rope)]), width, is_plain))
             return method(rope, *given, **named)
 
@@ -69,6 +72,12 @@ def rope_calls(model: Any, modules: dict[str, Any]) -> tuple[list[Call], str | N
     for rope, cls in ropes:
         rope.__class__ = cls
     return list(dict.fromkeys(calls)), failure
+
+
+def _head_dim(owner: Module) -> int | None:
+    """As the module that holds a RoPE module states it, or else the first inside that."""
+    inside = (vars(module) for module in (owner, *owner.modules()))
+    return next((own["head_dim"] for own in inside if "head_dim" in own), None)
 
 
 def _is_rope(module: Module) -> bool:

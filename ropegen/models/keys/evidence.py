@@ -69,9 +69,8 @@ class Evidence:
                 self.request.note(f"{spell(name)} replaces {path}")
             return True
         slices = [other.stated for other in self.entries if other.meaning == "slice"]
-        if name == "rotary_dim" and (
-            self.part.record.rotates_slice or self.layers[0].head_dim in slices
-        ):
+        has_slice = self.part.record.rotates_slice and not self.part.is_stand_in
+        if name == "rotary_dim" and (has_slice or self.layers[0].head_dim in slices):
             if entry.stated not in (1, *slices):
                 self.request.note(f"MLA rotates its whole slice, so {path} is unused")
             return True

@@ -17,6 +17,7 @@ from ropegen.models.request import Request
 
 # Where wrappers keep their text model.
 TEXT_KEYS = ("text_config", "llm_config", "language_config")
+META_SIZES = {"dim", "n_heads"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class Part:
             or self.key.startswith(("vision", "visual"))
         )
 
+    @property
+    def has_metas_keys(self) -> bool:
+        """Such a file is for Meta's or Mistral's code, whatever type it names."""
+        declared = declared_keys(self.model_type)
+        sizes = self.keys.keys() & {*META_SIZES, "hidden_size"}
+        return bool(declared) and sizes == META_SIZES and sizes.isdisjoint(declared)
+
     def as_type(self, model_type: str) -> "Part":
         return replace(self, model_type=model_type, attribute=None)
 
@@ -91,17 +99,17 @@ def find_part(keys: dict[str, Any], request: Request) -> Part:
     if not is_wrapper(flags.model_type):
         # The file's own type may be what fails, so it is the last resort.
         part = _written_text_model(part) or _text_model(part, request)
-    is_known = part.record.layout or is_wrapper(part.model_type)
-    is_stand_in = not is_known or part.record.diffusion is not None
+    is_known = part.record.layout and config_class(part.model_type)
     part = _text_model(part.as_type(flags.model_type), request)
-    return _respelt(replace(part, is_stand_in=is_stand_in))
+    return _respelt(replace(part, is_stand_in=not is_known))
 
 
 def _respelt(part: Part) -> Part:
     keys = part.record.file_keys(part.keys)
     if keys.get("model_type") != part.keys.get("model_type"):
         part = part.as_type(keys["model_type"])
-    return replace(part, keys=keys)
+    part = replace(part, keys=keys)
+    return replace(part, is_stand_in=part.is_stand_in or part.has_metas_keys)
 
 
 def built_parts(model_type: Any) -> list[str]:

@@ -36,6 +36,14 @@ def stated_size(part: Part, size: str, request: Request) -> int | None:
     return None
 
 
+def stated_head_dim(part: Part, request: Request) -> int | None:
+    head_dim, width, heads = (
+        stated_size(part, size, request)
+        for size in ("head_dim", "hidden_size", "num_attention_heads")
+    )
+    return head_dim or (width and heads and width // heads)
+
+
 def head_origin(part: Part, head_dim: int) -> Origin | None:
     """The keys that give heads of this width, if the file has any."""
     names = ("head_dim", *SIZES["head_dim"])

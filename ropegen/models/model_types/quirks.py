@@ -1,5 +1,7 @@
 """What single model types do in ways of their own. Their records name these steps."""
 
+import itertools
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +16,7 @@ from ropegen.config.spec import POSITION_LIMIT, Spec
 from ropegen.emit.frequencies import frequencies
 from ropegen.errors import InputError
 from ropegen.models.keys.paths import Keys
-from ropegen.models.layers import SLIDING, LayerRope
+from ropegen.models.layers import MAX_LAYERS, SLIDING, LayerRope
 from ropegen.models.request import WRITE_IT_YOURSELF, Request
 
 # Other models share ESM's type, but not ESM-2's protein alphabet.
@@ -29,6 +31,21 @@ def is_sliding_or_dense(layer_types: list[str], index: int, config: Any) -> bool
 
 def is_sliding_or_none_is(layer_types: list[str], index: int, config: Any) -> bool:
     return config.sliding_window is None or layer_types[index] == SLIDING
+
+
+def layers_from_letters(keys: Keys) -> Keys:
+    """EXAONE 4's pattern is letters such as LLLG, or null. transformers takes a number."""
+    pattern, depth = keys.get("sliding_window_pattern", 4), keys.get("num_hidden_layers")
+    if keys.get("sliding_window", 1) is None:
+        pattern = "G"
+    elif pattern is None:
+        pattern = "L"
+    is_counted = isinstance(depth, int | float) and 0 < depth <= MAX_LAYERS
+    if keys.get("layer_types") or not (is_counted and re.fullmatch("[LG]+", str(pattern))):
+        return keys
+    letters = itertools.islice(itertools.cycle(pattern), int(depth or 0))
+    types = [SLIDING if letter == "L" else "full_attention" for letter in letters]
+    return keys | {"layer_types": types}
 
 
 def llama_without_mla(keys: Keys) -> Keys:

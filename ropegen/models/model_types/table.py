@@ -19,6 +19,7 @@ GLM_VISION = PARTIAL.but(axes="chunked", sections=(8, 12, 12))
 TOWER = HALF.but(is_vision_tower=True, spec_changes=quirks.halves_as_axes)
 
 IF_SLIDING = LayerRule("layer_types", lambda types, index, _: types[index] == SLIDING)
+IF_SLIDING_OR_NONE_IS = LayerRule("layer_types", quirks.is_sliding_or_none_is)
 IF_LISTED = LayerRule("no_rope_layers", lambda flags, index, _: flags[index])
 
 
@@ -115,9 +116,10 @@ _RECORDS = {
     "cohere2_moe": INTERLEAVED.but(
         rotates=LayerRule("layer_types", quirks.is_sliding_or_dense)
     ),
-    "exaone4 exaone_moe kolibri1": HALF.but(
-        rotates=LayerRule("layer_types", quirks.is_sliding_or_none_is)
+    "exaone4 exaone_moe": HALF.but(
+        rotates=IF_SLIDING_OR_NONE_IS, file_keys=quirks.layers_from_letters
     ),
+    "kolibri1": HALF.but(rotates=IF_SLIDING_OR_NONE_IS),
     "smollm3": HALF.but(rotates=IF_LISTED),
     "llama4_text": INTERLEAVED.but(rotates=IF_LISTED),
     "muse_glimmer_text muse_spark_text": HALF.but(

@@ -5,7 +5,7 @@ import reprlib
 from ropegen.config.schema import spell
 from ropegen.models.keys.entries import Entry
 from ropegen.models.keys.parts import Part
-from ropegen.models.keys.sizes import stated_size
+from ropegen.models.keys.sizes import stated_head_dim, stated_size
 from ropegen.models.keys.spellings import CONTEXT
 from ropegen.models.layers import LayerRope, Reading
 from ropegen.models.request import Request
@@ -14,18 +14,10 @@ from ropegen.models.request import Request
 def read(part: Part, entries: list[Entry], request: Request, why: str) -> Reading:
     """Layers that the file's keys then fill in. `why` says what kept the ports from it."""
     flags, stated = request.flags, {entry.meaning: entry.stated for entry in entries}
-    width, heads, head_dim, depth, context = (
-        stated_size(part, size, request)
-        for size in (
-            "hidden_size",
-            "num_attention_heads",
-            "head_dim",
-            "num_hidden_layers",
-            CONTEXT,
-        )
+    depth, context = (
+        stated_size(part, size, request) for size in ("num_hidden_layers", CONTEXT)
     )
-    head_dim = flags.head_dim or stated.get("slice") or head_dim
-    head_dim = head_dim or (width and heads and width // heads)
+    head_dim = flags.head_dim or stated.get("slice") or stated_head_dim(part, request)
     layout = part.record.layout if part.record.file_suffices else None
     needed = (
         [] if layout or stated.keys() & {"is_interleaved", "is_half"} else ["layout"]

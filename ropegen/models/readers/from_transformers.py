@@ -9,7 +9,7 @@ from ropegen.models.keys import spellings as names
 from ropegen.models.keys.entries import Entry, own_table
 from ropegen.models.keys.parts import Part
 from ropegen.models.keys.paths import Keys, dotted, walk
-from ropegen.models.keys.sizes import size_entries
+from ropegen.models.keys.sizes import size_entries, stated_head_dim
 from ropegen.models.keys.spellings import TRAINED_LENGTH
 from ropegen.models.keys.transformers_config import config_class, declared_keys
 from ropegen.models.layers import Count, LayerCount, LayerRope, Reading, Share
@@ -27,11 +27,12 @@ def read(part: Part, entries: list[Entry], request: Request) -> Reading | None:
     """None if transformers does not know the type, or we have not read its code."""
     if config_class(part.model_type) is None:
         return None
-    config = replace(part, keys=_standard_keys(part, entries)).config(request)
+    config = replace(part, keys=_standard_keys(part, entries, request)).config(request)
     record, rule = part.record, part.record.rotates
     if record.layout is None:
         _check_for_rope(config, request)
         return None
+    _check_layout(part, entries, request)
     depth = getattr(config, record.depth_key, None)
     depth = request.checked(record.depth_key, depth, LayerCount | None)
     layer_types = dict(enumerate(getattr(config, "layer_types", None) or []))
@@ -53,6 +54,17 @@ def read(part: Part, entries: list[Entry], request: Request) -> Reading | None:
     return Reading(layers, depth, LIBRARY, config)
 
 
+def _check_layout(part: Part, entries: list[Entry], request: Request) -> None:
+    is_stated = any(e.meaning in ("is_interleaved", "is_half") for e in entries)
+    is_doubtful = part.has_metas_keys and part.record.layout == "half"
+    if is_doubtful and not (is_stated or request.flags.layout):
+        raise request.refusal(
+            "dim and n_heads are Meta's keys, whose code pairs neighbouring columns, "
+            f"unlike transformers' {part.model_type}; pass --layout interleaved, or "
+            "--layout half if the weights were reordered for transformers"
+        )
+
+
 def _holds(rule: LayerRule, config: Any, index: int) -> bool:
     try:
         return bool(rule.holds(getattr(config, rule.key), index, config))
@@ -60,9 +72,18 @@ def _holds(rule: LayerRule, config: Any, index: int) -> bool:
         return False
 
 
-def _standard_keys(part: Part, entries: list[Entry]) -> Keys:
+def _own_head_width(part: Part, request: Request) -> Keys:
+    """A stand-in's default width says nothing of this model's heads."""
+    if (head_dim := stated_head_dim(part, request)) is None:
+        return {}
+    return {"qk_rope_head_dim" if part.record.rotates_slice else "head_dim": head_dim}
+
+
+def _standard_keys(part: Part, entries: list[Entry], request: Request) -> Keys:
     """The part's keys, with one scaling table and the sizes under their usual names."""
     keys = part.keys | {size: e.value for size, e in size_entries(part).items()}
+    if part.is_stand_in and not part.record.is_vision_tower:
+        keys = _own_head_width(part, request) | keys
     table = own_table(entries, part)
     if TRAINED_LENGTH in table and TRAINED_LENGTH in declared_keys(part.model_type):
         # Else the type's default would replace the one in the table.
