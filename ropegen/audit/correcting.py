@@ -1,18 +1,25 @@
 """Corrects a loaded model where keys could not, and says what was done."""
 
 import copy
+import hashlib
+import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_unflatten
 
-from ropegen.audit.findings import Fault, Finding
+from ropegen.audit.dynamic import DynamicRoPE
+from ropegen.audit.findings import Fault, Finding, longrope_note
 from ropegen.audit.keys import Remedy
 from ropegen.cache import cached_variant
-from ropegen.config.scalings import LongRope
+from ropegen.config.scalings import Dynamic, LongRope
 from ropegen.config.spec import Spec
 from ropegen.emit.frequencies import frequencies
+from ropegen.models.checkpoint import YARN_ORIGINS, Origin
+from ropegen.models.source import ADAPTER, ADAPTER_PREFIX, CONFIG
+from ropegen.models.specs.scalings import has_long_factors
 from ropegen.ports.comparing import differences, inv_freq
 from ropegen.ports.libraries import title
 from ropegen.ports.measuring import measure, takes_positions
@@ -22,12 +29,13 @@ from ropegen.ports.reader import Layer
 class Correction:
     """Does all that can fail at once, so that the stock model can still be loaded."""
 
-    def __init__(self, remedy: Remedy) -> None:
-        self.remedy = remedy
+    def __init__(self, remedy: Remedy, is_length_given: bool) -> None:
+        self.remedy, self._is_length_given = remedy, is_length_given
         after = remedy.after
         self.left = {f: why for f in after.faults if (why := obstacle(f, after))}
         self.faults = [fault for fault in after.faults if fault not in self.left]
-        self.modules = {
+        self.layers = [layer for fault in self.faults for layer in fault.layers]
+        self.modules = _dynamic_modules(remedy) | {
             layer.path: _replacement(layer, fault)
             for fault in self.faults
             for layer in fault.layers
@@ -35,46 +43,135 @@ class Correction:
 
     def apply(self, model: Any) -> None:
         """Finish a model that was built from `remedy.keys_to_load`."""
-        blocks = dict(model.named_modules())
-        modules = dict(self.modules)
-        for layer in (
-            x for fault in self.faults for x in fault.layers if x.index is None
-        ):
+        self._install(model, self.layers, self.modules)
+
+    def transplant(self, model: Any) -> None:
+        """Give the whole rotation to a model that was built from other position keys."""
+        port = self.remedy.after.port
+        assert port
+        layers = port.layers + port.indexers
+        self._install(model, layers, {x.path: x.module for x in layers} | self.modules)
+
+    def _install(
+        self, model: Any, layers: list[Layer], modules: dict[str, Any]
+    ) -> None:
+        blocks, modules = dict(model.named_modules()), dict(modules)
+        for layer in (layer for layer in layers if layer.index is None):
             # One layer's module made the tables for all, but other calls use their own.
             twins = re.sub(r"\d+", r"\\d+", re.escape(layer.path))
             modules |= {
                 p: modules[layer.path] for p in blocks if re.fullmatch(twins, p)
             }
-        if modules:
-            model.update_modules(tree_unflatten(list(modules.items())))
-        for fault in self.faults:
-            scaled = {x.block_path: x.softmax_scale_name for x in fault.layers}
-            for path, name in scaled.items() if fault.softmax_ratio != 1 else ():
-                vars(blocks[path])[name] *= fault.softmax_ratio
+        # A shard holds only some of the layers.
+        if held := [(path, new) for path, new in modules.items() if path in blocks]:
+            model.update_modules(tree_unflatten(held))
+        ratios = {x.block_path: f.softmax_ratio for f in self.faults for x in f.layers}
+        for layer in layers:
+            if layer.softmax_scale and layer.block_path in blocks:
+                scale = layer.softmax_scale * ratios.get(layer.block_path, 1)
+                vars(blocks[layer.block_path])[layer.softmax_scale_name] = scale
 
-    def changes(self) -> list[str]:
+    @property
+    def is_needed(self) -> bool:
+        """Whether the model then rotates otherwise than the stock one."""
+        return bool(self.modules) or self.remedy.keys_to_load != self.remedy.file
+
+    @property
+    def yarn(self) -> float | None:
+        """The factor of `--yarn`, if the model gets it."""
+        origin = self.remedy.checkpoint.yarn
+        left = (f.origin(d) for f in self.left if f.group for d in f.differences)
+        return (
+            origin.value if origin and self.is_needed and origin not in left else None
+        )
+
+    @property
+    def longrope(self) -> str:
+        """Which of LongRoPE's factors are in use: "long", "short", or "" for either."""
+        for group in self.remedy.checkpoint.groups.values():
+            spec = group.spec
+            if isinstance(spec.scaling, LongRope) and (
+                self._is_length_given or self.faults
+            ):
+                return "long" if has_long_factors(spec) else "short"
+        return self.remedy.after.longrope
+
+    def digest(self) -> str:
+        """Equal for two models that rotate alike, whatever their files say."""
+        groups = [
+            (group.spec.to_table() | {"max_len": 0}, group.softmax_factor, group.layers)
+            for group in self.remedy.checkpoint.groups.values()
+        ]
+        rotation = json.dumps([groups, self.longrope, [*map(str, self.left)]])
+        return hashlib.sha256(rotation.encode()).hexdigest()[:16]
+
+    def changes(self, chosen: Collection[str] = ()) -> list[str]:
+        """`chosen` has the keys that the program set itself."""
         before, after = self.remedy.before, self.remedy.after
         left = {d.what for fault in self.left for d in fault.differences}
-        origins = {
-            f"the {d.what} from {d.port} to {d.checkpoint}": fault.origin(d)
-            for fault in (before if before.port else after).faults
-            for d in fault.differences
-            if fault.group and d.what not in left
-        }
+        by_authority: dict[str, dict[str, None]] = {}
+        for fault in (before if before.port else after).faults:
+            for d in fault.differences if fault.group else ():
+                if d.what not in left:
+                    changes = by_authority.setdefault(
+                        _authority(fault.origin(d), chosen), {}
+                    )
+                    changes[f"the {d.what} from {d.port} to {d.checkpoint}"] = None
         said = []
         if not before.port:
             library = title(before.library)
             said.append(f"gave {library} the position keys in a form that it loads")
-        if origins:
-            by_flag = all(origin.key == "--yarn" for origin in origins.values())
-            authority = "--yarn" if by_flag else "config.json"
-            said.append(f"corrected {' and '.join(origins)}, as {authority} says")
-        return said
+            if yarn := self.yarn and self.remedy.checkpoint.yarn:
+                scaling = {f"the scaling to yarn by {yarn.value:g}": None}
+                by_authority.setdefault(str(yarn), scaling)
+        return said + [
+            f"corrected {' and '.join(changes)}, as {authority} says"
+            for authority, changes in by_authority.items()
+        ]
 
     def caveats(self) -> list[str]:
         left = [f"left {fault} as it is: {why}" for fault, why in self.left.items()]
         gaps = self.remedy.after.gaps
         return left + [f"not compared with config.json: {gap}" for gap in gaps]
+
+    def remarks(self, chosen: Collection[str] = ()) -> list[str]:
+        """All that `run` has to say of the rotation."""
+        checkpoint, library = self.remedy.checkpoint, title(self.remedy.before.library)
+        kept = [
+            f"kept {key}, which {library} reads and transformers ignores"
+            for key in checkpoint.port_keys
+            if key.partition(".")[0] not in chosen
+        ]
+        factors = longrope_note(checkpoint, self.longrope)
+        return [*self.changes(chosen), *kept, *self.caveats(), *filter(None, [factors])]
+
+
+def _authority(origin: Origin, chosen: Collection[str]) -> str:
+    root = str(origin.key).partition(".")[0]
+    if origin.key in YARN_ORIGINS:
+        return str(origin)
+    if f"{root}." == ADAPTER_PREFIX:
+        return ADAPTER
+    return "the program" if root in chosen else CONFIG
+
+
+def _dynamic_modules(remedy: Remedy) -> dict[str, Any]:
+    """Ours, even where keys would do: mlx-lm's own module raises on a batch of requests."""
+    port, modules = remedy.after.port, dict[str, Any]()
+    if port is None or remedy.keys_to_load == remedy.file:
+        return modules
+    faulty = {layer.path for fault in remedy.after.faults for layer in fault.layers}
+    for layer in (
+        x for x in port.layers if x.index is not None and x.path not in faulty
+    ):
+        group = remedy.checkpoint.group_of(layer.index or 0)
+        if (
+            group
+            and isinstance(group.spec.scaling, Dynamic)
+            and not takes_positions(layer.module)
+        ):
+            modules[layer.path] = DynamicRoPE(group.spec)
+    return modules
 
 
 def obstacle(fault: Fault, finding: Finding) -> str | None:
@@ -115,6 +212,8 @@ def _replacement(layer: Layer, fault: Fault) -> Any:
     }
     if all(difference.what != "layout" for difference in fault.differences):
         changes["layout"] = layer.rotation.layout
+    if isinstance(spec.scaling, Dynamic):
+        return DynamicRoPE(spec.model_copy(update=changes))
     if isinstance(spec.scaling, LongRope):  # The short factors hold this far.
         trained = spec.scaling.original_max_position_embeddings
         changes["max_len"] = max(spec.max_len, trained)

@@ -1,16 +1,16 @@
 """Compares each layer of one port with the checkpoint's reading."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ropegen.config.scalings import LongRope
-from ropegen.config.spec import Spec
+from ropegen.config.scalings import Dynamic, LongRope
+from ropegen.config.spec import POSITION_LIMIT, Spec
 from ropegen.emit.frequencies import frequencies
 from ropegen.models.checkpoint import Checkpoint, LayerGroup, Origin
 from ropegen.models.keys.paths import Keys, edited, walk
 from ropegen.models.keys.spellings import ROTATED_FRACTION, SCALING_TABLES
-from ropegen.ports.comparing import Difference, differences, is_close
+from ropegen.ports.comparing import Difference, differences, for_length, is_close
 from ropegen.ports.libraries import NotBuilt, UnknownType, build, title
 from ropegen.ports.measuring import Rotation
 from ropegen.ports.reader import Layer, Port, read_port
@@ -60,13 +60,16 @@ class Finding:
     faults: list[Fault] = field(default_factory=list)
     # What was not compared, and why.
     gaps: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    # "long" or "short", if the port keeps to those of LongRoPE's factors at every length.
+    longrope: str = ""
 
 
 def examine(
     checkpoint: Checkpoint, library: str, keys: Keys, is_length_given: bool
 ) -> Finding:
     """Build `keys` in `library`, and compare. Raises UnknownType."""
+    if not is_length_given:
+        checkpoint = _as_far_as_it_reaches(checkpoint)
     groups = list(checkpoint.groups.values())
     try:
         port = read_port(library, keys, groups[0].spec.max_len)
@@ -87,13 +90,30 @@ def examine(
     for fault in faults.values():
         fault.unstated = _unstated(fault, checkpoint, port)
     gaps = _gaps(checkpoint, library, port)
-    return Finding(library, port, "", list(faults.values()), gaps, comparison.notes)
+    return Finding(library, port, "", list(faults.values()), gaps, comparison.longrope)
+
+
+def _as_far_as_it_reaches(checkpoint: Checkpoint) -> Checkpoint:
+    """A reading stops at the trained length, which is where dynamic scaling begins."""
+    reaches = [
+        max(scaling.factor, 2) * scaling.original_max_position_embeddings
+        for group in checkpoint.groups.values()
+        if isinstance(scaling := group.spec.scaling, Dynamic)
+    ]
+    if not reaches:
+        return checkpoint
+    length = min(max(reaches), POSITION_LIMIT)
+    groups = {
+        name: replace(group, spec=for_length(group.spec, length))
+        for name, group in checkpoint.groups.items()
+    }
+    return replace(checkpoint, groups=groups)
 
 
 class _Comparison:
     def __init__(self, library: str, keys: Keys, is_length_given: bool) -> None:
         self.library, self.keys, self.is_length_given = library, keys, is_length_given
-        self.notes: list[str] = []
+        self.longrope = ""
         self.differences = functools.cache(self._differences)
 
     def fault(self, layer: Layer, group: LayerGroup | None) -> Fault:
@@ -124,18 +144,13 @@ class _Comparison:
         if self.is_length_given or not isinstance(spec.scaling, LongRope):
             return found
         trained = spec.scaling.original_max_position_embeddings
-        short = spec.model_copy(update={"max_len": min(trained, spec.max_len)})
+        short = for_length(spec, min(trained, spec.max_len))
         is_long, is_short = (
             not any(map(Difference.is_of_frequencies, each))
             for each in (found, differences(rotation, short))
         )
         if is_long != is_short:
-            note = (
-                f"{title(self.library)} uses LongRoPE's {'long' if is_long else 'short'} "
-                "factors at every length. The checkpoint has short ones for texts of up to "
-                f"{trained} tokens, and long ones for the rest; `ropegen run --max-len N` picks"
-            )
-            self.notes[:] = [note]
+            self.longrope = "long" if is_long else "short"
         return [d for d in found if not (is_short and d.is_of_frequencies())]
 
     def _softmax_share(self, layer: Layer, spec: Spec) -> float:
@@ -192,6 +207,26 @@ def _gaps(checkpoint: Checkpoint, library: str, port: Port) -> list[str]:
     if missing and None not in seen:
         return [f"the port calls no RoPE module in {name_layers(missing)}"]
     return []
+
+
+def longrope_note(checkpoint: Checkpoint, factors: str) -> str:
+    """Which set is in use; "" for `factors` stands for each in its place."""
+    scalings = (group.spec.scaling for group in checkpoint.groups.values())
+    if not (scaling := next((s for s in scalings if isinstance(s, LongRope)), None)):
+        return ""
+    trained = scaling.original_max_position_embeddings
+    if factors == "short":
+        other = f"`ropegen run --max-len {2 * trained}` gives the long ones"
+        return (
+            f"LongRoPE's short factors, for up to {trained} tokens, are in use; {other}"
+        )
+    used = (
+        "long factors at every length" if factors else "factors by each text's length"
+    )
+    return (
+        f"the model takes LongRoPE's {used}; `ropegen run --max-len {trained}` keeps to "
+        "the short ones, for texts of up to that many tokens"
+    )
 
 
 def name_layers(indices: set[int]) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ropegen.audit.findings import Finding, examine, text_table
+from ropegen.config.scalings import Dynamic
 from ropegen.emit.frequencies import frequencies, pair_axes
 from ropegen.errors import InputError
 from ropegen.models.checkpoint import Checkpoint, LayerGroup, read_checkpoint
@@ -24,15 +25,20 @@ NEUTRAL = {"rope_scaling": {"rope_type": "default", "type": "default", "factor":
 
 @dataclass(frozen=True)
 class Remedy:
+    # As it is read for this port.
+    checkpoint: Checkpoint
     # The port with the file as it is, with `keys_to_load`, and with `keys_to_save`.
     before: Finding
     after: Finding
     saved: Finding
-    file: Keys
     # The file with added keys. It reads as the checkpoint, so it may be saved.
     keys_to_save: Keys
     # The same, unless the port loads only a file that says something else.
     keys_to_load: Keys
+
+    @property
+    def file(self) -> Keys:
+        return self.checkpoint.source.keys
 
     @property
     def is_about_positions(self) -> bool:
@@ -54,8 +60,10 @@ class Remedy:
                 config[key] = copy.deepcopy(value)
 
 
-def find_remedy(checkpoint: Checkpoint, library: str, flags: Flags) -> Remedy:
-    """Raises UnknownType."""
+def find_remedy(checkpoint: Checkpoint, flags: Flags) -> Remedy:
+    """For the port `flags.library`. Raises UnknownType."""
+    library = flags.library
+    assert library
     file, text = checkpoint.source.keys, text_table(checkpoint)
 
     def whole(added: Keys) -> Keys:
@@ -66,7 +74,7 @@ def find_remedy(checkpoint: Checkpoint, library: str, flags: Flags) -> Remedy:
 
     before = attempt({})
     if before.port and not before.faults:
-        return Remedy(before, before, before, file, file, file)
+        return Remedy(checkpoint, before, before, before, file, file)
     stated, defaults, unscaled = _spellings(checkpoint, text)
     # A default is only for a port that insists on the key. One that refuses the scaling
     # is loaded without it, and then has its modules replaced.
@@ -77,7 +85,7 @@ def find_remedy(checkpoint: Checkpoint, library: str, flags: Flags) -> Remedy:
     if before.port and (not after.port or _count(after) > _count(before)):
         added, after = {}, before
     if not after.port:  # It fails for some other cause, too or alone.
-        return Remedy(before, after, before, file, file, file)
+        return Remedy(checkpoint, before, after, before, file, file)
     # Drop what the port does not need: at once the keys that it has no field for.
     unknown = added.keys() - after.port.keys_read
     for dropped in [unknown, *({key} for key in reversed(added))]:
@@ -86,15 +94,15 @@ def find_remedy(checkpoint: Checkpoint, library: str, flags: Flags) -> Remedy:
             added = fewer
 
     # transformers lets `rope_scaling` win, so `--yarn` must go into both tables.
-    tables = text.keys() | {"rope_scaling"} if flags.yarn else set()
+    tables = text.keys() | {"rope_scaling"} if checkpoint.yarn else set()
     asked = {key: stated[key] for key in names.SCALING_TABLES if key in tables}
     untabled = {key: added[key] for key in added if key not in names.SCALING_TABLES}
     faithful = (
-        k for k in (added | asked, untabled) if _reads_as(whole(k), checkpoint, flags)
+        k for k in (added | asked, untabled) if reads_as(whole(k), checkpoint, flags)
     )
     kept = next(faithful, {})
     saved = after if kept == added else attempt(kept)
-    return Remedy(before, after, saved, file, whole(kept), whole(added))
+    return Remedy(checkpoint, before, after, saved, whole(kept), whole(added))
 
 
 def _count(finding: Finding) -> int:
@@ -107,10 +115,12 @@ def _behaviour(finding: Finding) -> list[Any]:
     return [finding.failure, *seen]
 
 
-def _reads_as(keys: Keys, checkpoint: Checkpoint, flags: Flags) -> bool:
+def reads_as(keys: Keys, checkpoint: Checkpoint, flags: Flags) -> bool:
     def meaning(group: LayerGroup) -> object:
         spec = group.spec
-        return frequencies(spec), pair_axes(spec), spec.layout, group.softmax_factor
+        dynamic = isinstance(spec.scaling, Dynamic) and spec.scaling
+        rotation = frequencies(spec), dynamic, pair_axes(spec), spec.layout
+        return rotation, group.softmax_factor
 
     groups = checkpoint.groups.values()
     flags = flags.model_copy(

@@ -1,16 +1,16 @@
-"""An audit as text: what is wrong, how bad it is, and what to type."""
+"""An audit as text: what is wrong, and how bad it is."""
 
 import itertools
 import re
-import shlex
 import textwrap
 from collections.abc import Iterator
 
 from ropegen.audit import verdicts
-from ropegen.audit.correcting import obstacle
+from ropegen.audit.advice import advice
 from ropegen.audit.findings import Fault, name_layers
 from ropegen.audit.keys import Remedy
 from ropegen.audit.verdicts import Audit
+from ropegen.config.scalings import Dynamic
 from ropegen.ports.libraries import title
 
 HEADLINES = {
@@ -36,16 +36,17 @@ def report(audit: Audit, model: str) -> str:
         ports = " and ".join(f"{title(x)} {verdicts.version(x)}" for x in libraries)
         paragraphs += [HEADLINES[verdicts.verdict(remedies[0])].format(ports)]
         paragraphs += _details(remedies[0])
-    if audit.checkpoint.library != "transformers" and audit.remedies:
+    if any(r.checkpoint.library != "transformers" for r in audit.remedies.values()):
         paragraphs.append(
             "Note: transformers does not know this model type, so only the values that "
             "config.json states could be checked."
         )
-    paragraphs += [f"Not compared: {why}." for why in audit.passed_over.values()]
-    paragraphs += [
-        f"Note: {offering_only(FLAGS, note)}." for note in audit.checkpoint.notes
-    ]
-    paragraphs += dict.fromkeys(_advice(audit, model))
+    for heading, sentences in [
+        ("Not compared", audit.passed_over.values()),
+        ("Note", audit.notes),
+    ]:
+        paragraphs += [f"{heading}: {offering_only(FLAGS, x)}." for x in sentences]
+    paragraphs += dict.fromkeys(advice(audit, model))
     return "\n\n".join(p if p.startswith(" ") else _wrapper.fill(p) for p in paragraphs)
 
 
@@ -73,12 +74,18 @@ def _details(remedy: Remedy) -> Iterator[str]:
         yield textwrap.indent("\n".join(sentences), "    ")
         yield _harm(fault)
     yield from (f"Not compared: {gap}." for gap in finding.gaps)
-    yield from (f"Note: {note}." for note in remedy.after.notes)
+    yield from (f"Note: {note}." for note in verdicts.port_notes(remedy))
 
 
 def _harm(fault: Fault) -> str:
     if not (errors := verdicts.angle_errors(fault)):
         return "This changes what the model attends to, in texts of every length."
+    scaling = fault.group and fault.group.spec.scaling
+    if isinstance(scaling, Dynamic) and {d.what for d in fault.differences} == {
+        "scaling"
+    }:
+        trained = scaling.original_max_position_embeddings
+        return f"This scaling is what lets the model read more than {trained:,} tokens."
     text = (
         "The model tells how far apart two tokens are from {pairs} angles. Across its "
         "context of {context:,} tokens, they are off by up to "
@@ -91,36 +98,3 @@ def _harm(fault: Fault) -> str:
             "fine, but expect the output to get worse as the text gets longer"
         )
     return text.format(**errors) + "."
-
-
-def _advice(audit: Audit, model: str) -> Iterator[str]:
-    source, helped = audit.checkpoint.source, []
-    for remedy in audit.remedies.values():
-        after = remedy.after
-        left = {fault: why for fault in after.faults if (why := obstacle(fault, after))}
-        yield from (f"ropegen leaves {f} as it is: {why}." for f, why in left.items())
-        if remedy.keys_to_load != remedy.file or len(left) < len(after.faults):
-            helped.append(remedy)
-    if not helped:
-        return
-    folder = shlex.quote(
-        str(source.folder or "FOLDER") if model.endswith(".json") else model
-    )
-    program = f"{helped[0].before.library}.generate --model {folder} --prompt Hello"
-    given = audit.flags
-    options = [
-        ("--yarn", given.yarn and f"{given.yarn:g}"),
-        ("--max-len", given.max_len),
-    ]
-    options += [("--ignore", key) for key in given.ignore]
-    options += [("--follow", key) for key in given.follow]
-    flags = "".join(f"{name} {shlex.quote(str(v))} " for name, v in options if v)
-    if not (given.ignore or given.follow):  # `run` has neither.
-        yield "To correct the model as it loads, put `ropegen run` before your command:"
-        yield f"    ropegen run {flags}{program}"
-    if lasting := [gap for remedy in helped for gap in remedy.unsaved()]:
-        yield from (f"No key in config.json can mend {gap}." for gap in lasting)
-    else:
-        fixed = shlex.quote(f"{source.name.split('/')[-1]}-fixed")
-        yield "To use it without ropegen, write a corrected folder that links to its weights:"
-        yield f"    ropegen audit {shlex.quote(model)} {flags}--fix {fixed}"

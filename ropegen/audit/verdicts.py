@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ropegen.audit.findings import Fault
+from ropegen.audit.findings import Fault, longrope_note
 from ropegen.audit.keys import Remedy, find_remedy
-from ropegen.models.checkpoint import Checkpoint, read_checkpoint
+from ropegen.errors import InputError
+from ropegen.models.checkpoint import read_checkpoint
 from ropegen.models.flags import Flags
 from ropegen.models.keys.paths import Keys
+from ropegen.models.source import Source, as_source
 from ropegen.ports.comparing import inv_freq
-from ropegen.ports.libraries import LIBRARIES, UnknownType, title
+from ropegen.ports.libraries import LIBRARIES, UnknownType, port_for, title
 
 AGREES = "agrees"
 DIFFERS = "differs"
@@ -24,7 +26,7 @@ QUARTER_TURN = math.pi / 2
 
 @dataclass
 class Audit:
-    checkpoint: Checkpoint
+    source: Source
     flags: Flags
     remedies: dict[str, Remedy] = field(default_factory=dict)
     # Library -> why no program could use it for this model, whatever the position keys.
@@ -33,19 +35,38 @@ class Audit:
     @classmethod
     def of(cls, model: str | Keys, flags: Flags) -> "Audit":
         """In `flags.library`, or else in both. Raises InputError."""
-        checkpoint = read_checkpoint(model, flags)
-        audit = cls(checkpoint, flags)
+        audit = cls(as_source(model), flags)
+        refusals = []
         for library in [flags.library] if flags.library else LIBRARIES:
             try:
-                remedy = find_remedy(checkpoint, library, flags)
+                audit._add(library)
             except UnknownType as reason:
                 audit.passed_over[library] = str(reason)
-                continue
-            if remedy.is_about_positions:
-                audit.remedies[library] = remedy
-            else:
-                audit.passed_over[library] = remedy.before.failure
+            except InputError as refusal:
+                audit.passed_over[library] = refusal.message
+                refusals.append(refusal)
+        if refusals and not audit.remedies:
+            raise refusals[0]
+        if not audit.remedies:  # A fault of the file says more than a lack of ports.
+            read_checkpoint(audit.source, flags)
         return audit
+
+    def _add(self, library: str) -> None:
+        """Each port has a reading of its own, which no other port bears on."""
+        flags = self.flags_for(port_for(library, self.source.keys))
+        remedy = find_remedy(read_checkpoint(self.source, flags), flags)
+        if remedy.is_about_positions:
+            self.remedies[library] = remedy
+        else:
+            self.passed_over[library] = remedy.before.failure
+
+    def flags_for(self, port: str) -> Flags:
+        return self.flags.model_copy(update={"library": port})
+
+    @property
+    def notes(self) -> list[str]:
+        readings = (remedy.checkpoint for remedy in self.remedies.values())
+        return list(dict.fromkeys(note for each in readings for note in each.notes))
 
     @property
     def status(self) -> int:
@@ -61,7 +82,7 @@ class Audit:
         }
         for library, why in self.passed_over.items():
             ports[library] = {"verdict": NOT_COMPARED, "not_compared": [why]}
-        model, notes = self.checkpoint.source.label, self.checkpoint.notes
+        model, notes = self.source.label, self.notes
         return {"model": model, "status": self.status, "ports": ports, "notes": notes}
 
 
@@ -94,8 +115,13 @@ def port_json(remedy: Remedy) -> dict[str, Any]:
         "faults": faults,
         "not_compared": remedy.before.gaps,
         "keys_cannot_mend": remedy.unsaved(),
-        "notes": remedy.after.notes,
+        "notes": port_notes(remedy),
     }
+
+
+def port_notes(remedy: Remedy) -> list[str]:
+    factors = remedy.after.longrope
+    return [longrope_note(remedy.checkpoint, factors)] if factors else []
 
 
 def angle_errors(fault: Fault) -> dict[str, Any] | None:

@@ -20,6 +20,9 @@ class _Commands(click.Group):
 @click.version_option(package_name="ropegen")
 def main() -> None:
     """Generate exact, fast and verified rotary position embeddings for MLX."""
+    from ropegen.installation import warn_of_hidden_cuda
+
+    warn_of_hidden_cuda()
 
 
 main.add_command(audit.audit)

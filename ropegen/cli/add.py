@@ -13,6 +13,7 @@ from ropegen.errors import InputError
 
 if TYPE_CHECKING:
     from ropegen.models.checkpoint import Checkpoint, LayerGroup
+    from ropegen.models.flags import Flags
 
 
 @click.command()
@@ -66,7 +67,7 @@ if TYPE_CHECKING:
 @click.option(
     "--library",
     type=click.Choice(["mlx_lm", "mlx_vlm"]),
-    help="Ask this port alone how it reads the file.  [default: both]",
+    help="Read the file for this port.  [default: the first that builds it]",
 )
 def add(model: str, config_path: Path | None, name: str | None, **flags: Any) -> None:
     """Add a model's variants to the configuration.
@@ -84,6 +85,7 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
     from ropegen.models import variant_tables
     from ropegen.models.checkpoint import read_checkpoint
     from ropegen.models.flags import Flags
+    from ropegen.models.specs.scalings import length_note
 
     overrides = Flags.checked(**flags)
     path = config_path or config.nearest_pyproject() or Path(config.PYPROJECT)
@@ -96,8 +98,11 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
         click.echo(f"{variant}: {outcome} {path} ({group.spec.describe()})")
         for line in _origin_lines(group, checkpoint):
             click.echo(f"  {line}")
-    port_notes = [] if overrides.change_the_rotation else _port_notes(checkpoint)
-    for note in checkpoint.notes + port_notes:
+    port_notes = _port_notes(checkpoint, overrides)
+    length_notes = [length_note(group.spec) for group in groups.values()]
+    for note in dict.fromkeys(
+        filter(None, checkpoint.notes + length_notes + port_notes)
+    ):
         click.echo(f"note: {note}")
     if added:
         click.echo("Run `ropegen build` to generate the code.")
@@ -122,13 +127,15 @@ def _origin_lines(group: "LayerGroup", checkpoint: "Checkpoint") -> Iterator[str
         yield f"the model must also multiply its softmax scale by {factor:.6g}"
 
 
-def _port_notes(checkpoint: "Checkpoint") -> list[str]:
-    """How the first port that knows the model rotates otherwise."""
+def _port_notes(checkpoint: "Checkpoint", flags: "Flags") -> list[str]:
+    """How the port in use rotates otherwise."""
     from ropegen.audit.findings import examine
     from ropegen.models.quiet import quietly
     from ropegen.ports.libraries import LIBRARIES, UnknownType, title
 
-    for library in LIBRARIES if checkpoint.library not in (None, "diffusers") else ():
+    if flags.change_the_rotation or checkpoint.library in (None, "diffusers"):
+        return []
+    for library in [flags.library] if flags.library else LIBRARIES:
         with quietly(), suppress(UnknownType):
             keys = checkpoint.source.keys
             finding = examine(checkpoint, library, keys, is_length_given=True)

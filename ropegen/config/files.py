@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 from ropegen.errors import InputError
@@ -31,3 +32,11 @@ def stage(path: Path, data: bytes, previous: Path) -> None:
         os.fsync(file.fileno())
     if previous.exists():
         shutil.copymode(previous, path)
+
+
+def replace_file(target: Path, data: bytes, like: Path) -> None:
+    """Swap the whole file at once, so that a full disk or Ctrl-C leaves the old one."""
+    with tempfile.TemporaryDirectory(prefix=".ropegen-", dir=target.parent) as folder:
+        staged = Path(folder, target.name)
+        stage(staged, data, previous=like)
+        os.replace(staged, target)

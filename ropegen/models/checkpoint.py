@@ -32,13 +32,14 @@ from ropegen.models.layers import SLIDING, Base, LayerRope, Origin, Reading
 from ropegen.models.quiet import quietly
 from ropegen.models.readers.from_ports import Ports
 from ropegen.models.request import NoRope, Request
-from ropegen.models.source import Source, load
+from ropegen.models.source import Source, as_source
 from ropegen.models.specs.layer_spec import layer_spec
-from ropegen.models.specs.scalings import length_note, reach, softmax_factor
+from ropegen.models.specs.scalings import reach, softmax_factor
 
 __all__ = ["Checkpoint", "LayerGroup", "NoRope", "Origin", "read_checkpoint"]
 
 STATED_VALUES = ("head_dim", "rotary_dim", "base", "layout", "scaling")
+YARN_ORIGINS = YARN_FLAG, ADAPTERS_YARN = "--yarn", "the adapter's record of --yarn"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,14 @@ class Checkpoint:
     groups: dict[str, LayerGroup]
     layer_count: int | None
     notes: list[str]
+    # The keys that stand because the port in use reads them.
+    port_keys: list[str]
+
+    @property
+    def yarn(self) -> Origin | None:
+        """The flag, or the adapter's record of it, that has extended the model."""
+        origins = (group.origins["scaling"] for group in self.groups.values())
+        return next((origin for origin in origins if origin.key in YARN_ORIGINS), None)
 
     def group_of(self, layer: int) -> LayerGroup | None:
         """None if that layer has no RoPE."""
@@ -81,20 +90,17 @@ class Checkpoint:
 def read_checkpoint(
     model: str | Path | Keys | Source,
     flags: Flags = Flags(),  # noqa: B008 (it is frozen)
-    *,
-    label: str = "config.json",
 ) -> Checkpoint:
-    """`model` is what `add` takes, or a file's keys. Raises InputError, such as NoRope."""
-    if isinstance(model, dict):
-        model = Source(label, label, model)
-    request = Request(model if isinstance(model, Source) else load(str(model)), flags)
+    """Raises InputError, such as NoRope."""
+    request = Request(as_source(model), flags)
     with quietly():
         file = _without_ignored(request)
         part = find_part(file, request)
         entries = position_entries(part, request)
         ports = Ports(part, file, entries, request)
         reading = readers.read(part, entries, ports, request)
-        layers = Evidence(part, entries, reading, ports, request).settled_layers()
+        evidence = Evidence(part, entries, reading, ports, request)
+        layers = evidence.settled_layers()
     groups = _groups(_with_flags(layers, request), part, reading, request)
     return Checkpoint(
         request.source,
@@ -104,6 +110,7 @@ def read_checkpoint(
         groups,
         reading.layer_count,
         request.notes,
+        evidence.port_keys,
     )
 
 
@@ -125,12 +132,17 @@ def _with_flags(layers: list[LayerRope], request: Request) -> list[LayerRope]:
             given = {"columns" if name == "rotary_dim" else name: value}
             origin = Origin(spell(name), value)
             layers = [replace(lay, **given).with_origin(origin, name) for lay in layers]
-    factor = request.flags.yarn
-    return _with_yarn(layers, factor, request) if factor else layers
+    if factor := request.flags.yarn:
+        return _with_yarn(layers, Origin(YARN_FLAG, factor), request)
+    factor = request.source.yarn
+    in_the_file = [lay.scaling.get("factor") for lay in layers if lay.kind == "yarn"]
+    if factor and factor not in in_the_file:
+        return _with_yarn(layers, Origin(ADAPTERS_YARN, factor), request)
+    return layers
 
 
 def _with_yarn(
-    layers: list[LayerRope], factor: float, request: Request
+    layers: list[LayerRope], origin: Origin, request: Request
 ) -> list[LayerRope]:
     """As in transformers, sliding layers that have a RoPE of their own stay as they are."""
     is_one_rope = all(
@@ -138,12 +150,13 @@ def _with_yarn(
     )
     extended = [layer for layer in layers if is_one_rope or layer.layer_type != SLIDING]
     if not extended or any(layer.scaling or layer.ladder for layer in layers):
+        remedy = "drop the flag" if origin.key == YARN_FLAG else "check its base model"
         raise request.refusal(
-            "--yarn: this model already has a scaling, or no layer that YaRN could "
-            "extend; drop the flag"
+            f"{origin}: this model already has a scaling, or no layer that YaRN could "
+            f"extend; {remedy}"
         )
-    yarn = {"rope_type": "yarn", "factor": factor, TRAINED_LENGTH: layers[0].context}
-    origin = Origin("--yarn", factor)
+    trained = {TRAINED_LENGTH: layers[0].context}
+    yarn = {"rope_type": "yarn", "factor": origin.value} | trained
     kept = [lay for lay in layers if not is_one_rope and lay.layer_type == SLIDING]
     return kept + [
         replace(lay, scaling=yarn).with_origin(origin, "scaling") for lay in extended
@@ -164,7 +177,6 @@ def _groups(
     for name, members in named.items():
         layer = members[0]
         spec = layer_spec(layer, max_len, part.record, request)
-        request.note(length_note(spec))
         if origin := head_origin(part, layer.head_dim):
             layer = layer.with_origin(origin, "head_dim")
         layer = layer.with_origin(Origin(None, None, reading.library), *STATED_VALUES)
@@ -222,6 +234,7 @@ def _note_overreach(
     note = f"--max-len extends nothing: the model is made for {longest} positions"
     with suppress(InputError):  # The flag is only offered if it would work.
         trial = replace(request, notes=[])
-        layer_spec(_with_yarn(layers, factor, trial)[-1], 1, part.record, trial)
+        extended = _with_yarn(layers, Origin(YARN_FLAG, factor), trial)
+        layer_spec(extended[-1], 1, part.record, trial)
         note += f"; to stretch its frequencies, pass --yarn {factor}"
     request.note(note)

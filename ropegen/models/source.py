@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
 from ropegen.config.files import read_input
 from ropegen.errors import InputError
+from ropegen.models.flags import Flags
 from ropegen.models.keys.paths import walk
 from ropegen.models.keys.spellings import bears_on_positions
 from ropegen.models.quiet import quietly
@@ -17,6 +20,11 @@ from ropegen.models.quiet import quietly
 CONFIG = "config.json"
 ADAPTER = "adapter_config.json"
 ADAPTER_PREFIX = "adapter_config."
+# Where PEFT and mlx-lm name an adapter's base model.
+BASE_MODEL_KEYS = ("base_model_name_or_path", "model")
+ADAPTER_WEIGHTS = "adapters.safetensors"
+# A key in the metadata of a safetensors file.
+YARN_RECORD = "ropegen_yarn"
 # The folder in which a diffusers pipeline keeps its transformer.
 DIFFUSION_PART = "transformer"
 # What to look for in a folder, in order. params.json is Mistral's and Meta's own format.
@@ -34,47 +42,84 @@ class Source:
     keys: dict[str, Any]
     # Where the checkpoint's weights are, if they are on this machine.
     folder: Path | None = None
+    # The file that was read. For a hub id, it is in the hub's cache.
+    file: Path | None = None
+    # Set if the model was named by its id on the hub.
+    hub_id: str | None = None
+    # The source of an adapter that was named in place of this, its base model.
+    adapter: "Source | None" = None
+    # The factor of `--yarn` under which that adapter was trained.
+    yarn: float | None = None
+
+    @property
+    def files(self) -> Path | None:
+        """Its folder, or that in the hub's cache. None for a lone JSON file."""
+        return self.file.parent if self.file and self.hub_id else self.folder
+
+    def adapted(self, adapter: "Source", weights: Path | None = None) -> "Source":
+        """Some trainers record a RoPE setting, and it holds for the adapted model."""
+        own = {
+            ADAPTER_PREFIX + key: value
+            for key, value in adapter.keys.items()
+            if bears_on_positions(key)
+        }
+        assert adapter.file
+        yarn = recorded_yarn(weights or adapter.file.with_name(ADAPTER_WEIGHTS))
+        keys = self.keys | own
+        return replace(self, name=adapter.name, keys=keys, adapter=adapter, yarn=yarn)
 
 
-def load(model: str) -> Source:
-    source = _load_file(model)
+def recorded_yarn(weights: Path) -> float | None:
+    """What `ropegen run --yarn` left in the header of a file of weights."""
+    if weights.suffix != ".safetensors" or not weights.is_file():
+        return None
+    try:
+        metadata: Any = mx.load(str(weights), return_metadata=True)[1]  # type: ignore[index]
+        return Flags.checked(yarn=json.loads(metadata.get(YARN_RECORD, "null"))).yarn
+    except (RuntimeError, ValueError, InputError):
+        raise InputError(
+            f"{weights}: not a readable safetensors file; copy or download it again"
+        ) from None
+
+
+def as_source(model: str | Path | dict[str, Any] | Source) -> Source:
+    """`model` is what `add` takes, or a file's keys."""
+    if isinstance(model, dict):
+        return Source(CONFIG, CONFIG, model)
+    if isinstance(model, Source):
+        return model
+    source = load_file(str(model))
     if not source.label.endswith(ADAPTER):
         return source
-    base = _load_file(_base_model(source))
+    base = load_file(_base_model(source))
     if base.label.endswith(ADAPTER):
         raise InputError(
             f"{source.label}: its base model, {base.label}, is an adapter too; "
             "pass the model that they adapt"
         )
-    # Some trainers record a RoPE setting here, and it holds for the adapted model.
-    own = {
-        ADAPTER_PREFIX + key: value
-        for key, value in source.keys.items()
-        if bears_on_positions(key)
-    }
-    return replace(base, name=source.name, keys=base.keys | own)
+    return base.adapted(source)
 
 
-def _load_file(model: str) -> Source:
+def load_file(model: str) -> Source:
     if _is_hub_id(model):
         file, path = _download(model)
         label = f"{model}/{file}"
-        return Source(label, model, _parse(read_input(path), label))
+        return Source(label, model, _parse(read_input(path), label), None, path, model)
     path = Path(model)
     if os.path.isdir(path):
         files = (path / file for file in FILES)
         path = next(filter(os.path.lexists, files), path / CONFIG)
     keys = _parse(read_input(path), str(path))
     if path.name not in FILES:
-        return Source(str(path), path.stem, keys)
+        return Source(str(path), path.stem, keys, None, path)
     folder = path.parent.resolve()
     name = folder.parent.name if folder.name == DIFFUSION_PART else folder.name
-    return Source(str(path), name, keys, path.parent)
+    return Source(str(path), name, keys, path.parent, path)
 
 
 def _base_model(adapter: Source) -> str:
-    """PEFT names it `base_model_name_or_path`, and mlx-lm `model`."""
-    base = adapter.keys.get("base_model_name_or_path") or adapter.keys.get("model")
+    """The path or the hub id that it names."""
+    base = next(filter(None, map(adapter.keys.get, BASE_MODEL_KEYS)), None)
     if not isinstance(base, str) or not base.isprintable():
         raise InputError(
             f"{adapter.label}: base_model_name_or_path: names no model; "

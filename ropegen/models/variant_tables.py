@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ropegen.config.files import read_input, stage
+from ropegen.config.files import read_input, replace_file
 from ropegen.config.project import parse_settings, table_path
 from ropegen.config.spec import Spec, check_names
 from ropegen.errors import InputError
@@ -133,10 +133,6 @@ def _assignments(keys: dict[str, Any]) -> Iterator[str]:
 
 
 def _replace(target: Path, data: bytes) -> None:
-    """Swap the whole file at once, so that a full disk or Ctrl-C leaves the old one."""
     if target.exists():
         target.open("ab").close()  # A rename would get past a read-only file.
-    with tempfile.TemporaryDirectory(prefix=".ropegen-", dir=target.parent) as folder:
-        staged = Path(folder, target.name)
-        stage(staged, data, previous=target)
-        os.replace(staged, target)
+    replace_file(target, data, like=target)

@@ -12,6 +12,8 @@ from ropegen.verify.forms import Place
 
 # The instance attribute that holds them.
 NOTES = "_ropegen"
+# Set on every module of a model that the program itself has given to `patch`.
+PINNED = "_ropegen_pinned"
 
 # The name of the variant's function that serves some calls, or why none does.
 Outcome = str | LeftAlone

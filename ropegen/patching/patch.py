@@ -6,8 +6,9 @@ from types import ModuleType
 from mlx.nn.layers.base import Module
 
 from ropegen.cache import best_backend
+from ropegen.installation import warn_of_hidden_cuda
 from ropegen.patching.modules import places
-from ropegen.patching.notes import NOTES
+from ropegen.patching.notes import NOTES, PINNED
 from ropegen.patching.planning import Planner
 from ropegen.patching.report import PatchReport, fill
 
@@ -24,6 +25,24 @@ def patch(
     """
     if not isinstance(model, Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
+    warn_of_hidden_cuda()
+    report = patch_unpinned(model, variants, fuse, backend)
+    for place in places(model):
+        vars(place.module)[PINNED] = True
+    return report
+
+
+def is_pinned(model: Module) -> bool:
+    """Whether the program has patched any of it, which `ropegen run` must not undo."""
+    return any(PINNED in vars(place.module) for place in places(model))
+
+
+def patch_unpinned(
+    model: Module,
+    variants: tuple[ModuleType, ...] = (),
+    fuse: bool = True,
+    backend: str | None = None,
+) -> PatchReport:
     planner = Planner(variants, backend, fuse)
     planner.plan(model)
     report = PatchReport(diff="".join(planner.diffs), backend=backend or best_backend())

@@ -16,7 +16,7 @@ from ropegen.patching.modules import (
     methods,
     places,
 )
-from ropegen.patching.notes import NOTES, Form, Notes, slower_than_stock
+from ropegen.patching.notes import NOTES, PINNED, Form, Notes, slower_than_stock
 from ropegen.patching.reading.fast_rope import FastRope, read_module
 from ropegen.patching.reading.norms import is_norm
 from ropegen.patching.refusal import LeftAlone
@@ -69,7 +69,7 @@ class Planner:
                 self.entries[id(holder)].reason = None
 
     def _notes(self, module: Module, prepare_class: Any) -> Notes:
-        earlier = getattr(vars(module).get(NOTES), "chooser", None)
+        earlier = _earlier_chooser(module)
         if earlier and self._variants:
             return Notes(Chooser(self._variants, self._backend, earlier), prepare_class)
         return Notes(self._chooser, prepare_class)
@@ -187,7 +187,7 @@ class Planner:
             (m for m in (place.module, *place.holders) if "head_dim" in vars(m)), None
         )
         widths = {spec.head_dim for spec in self._chooser.given.values()}
-        if block is None or not widths or NOTES in vars(place.module):
+        if block is None or not widths or _earlier_chooser(place.module):
             return None
         if any(
             type(value) is int and value in widths for value in vars(block).values()
@@ -196,6 +196,12 @@ class Planner:
         return LeftAlone(
             f"its heads have {block.head_dim} columns, unlike the variants"
         )
+
+
+def _earlier_chooser(module: Module) -> Chooser | None:
+    """That of the program's last `patch`. What `ropegen run` chose does not last."""
+    notes = vars(module).get(NOTES) if PINNED in vars(module) else None
+    return notes.chooser if notes else None
 
 
 def _expect(notes: Notes, rope: FastRope, block: Module, form: Form) -> Callee:

@@ -61,23 +61,32 @@ def ladder_base(inv_freq: Floats) -> float | None:
     return float(f"{np.exp(steps.mean() * len(inv_freq)):.4g}") if is_even else None
 
 
+def _turns_at(rotation: Rotation, inv_freq: Floats, max_len: int) -> bool:
+    """`inv_freq` is one set, or a set for each measured position below `max_len`."""
+    is_inside = rotation.positions < max(max_len, 2)
+    angles = rotation.positions[is_inside, None] * inv_freq
+    residue = np.angle(rotation.turns[is_inside] * np.exp(-1j * angles))
+    return bool((abs(residue) <= noise(angles)).all())
+
+
 def _has_frequencies(rotation: Rotation, spec: Spec) -> bool:
-    """A port may keep the spec's frequencies, or choose them for each text's length."""
-    is_inside = rotation.positions < max(spec.max_len, 2)
-    positions, turns = rotation.positions[is_inside], rotation.turns[is_inside]
-    choices = [inv_freq(spec)]
+    """Dynamic scaling follows each text's length. LongRoPE may, or may keep to one set."""
+    choices = [] if isinstance(spec.scaling, Dynamic) else [inv_freq(spec)]
     if isinstance(spec.scaling, Dynamic | LongRope):
-        by_length = (spec.model_copy(update={"max_len": int(p) + 1}) for p in positions)
-        choices.append(np.array(list(map(inv_freq, by_length))))
-    return any(
-        (abs(np.angle(turns * np.exp(-1j * angles))) <= noise(angles)).all()
-        for angles in (positions[:, None] * choice for choice in choices)
-    )
+        lengths = rotation.positions[rotation.positions < max(spec.max_len, 2)] + 1
+        choices.append(np.array([inv_freq(for_length(spec, n)) for n in lengths]))
+    return any(_turns_at(rotation, choice, spec.max_len) for choice in choices)
+
+
+def for_length(spec: Spec, length: float) -> Spec:
+    return spec.model_copy(update={"max_len": int(length)})
 
 
 def _frequency_differences(rotation: Rotation, spec: Spec) -> list[Difference]:
     """In terms of the base and the scaling, or else of the pair that is furthest off."""
-    theirs, ours = rotation.inv_freq, inv_freq(spec)
+    is_dynamic = isinstance(spec.scaling, Dynamic)
+    theirs = rotation.inv_freq
+    ours = inv_freq(for_length(spec, 1) if is_dynamic else spec)
     ratios = theirs.clip(1e-30) / ours.clip(1e-30)
     scaling = their_scaling = "none"
     if spec.scaling:
@@ -92,6 +101,8 @@ def _frequency_differences(rotation: Rotation, spec: Spec) -> list[Difference]:
     found = []
     if base and not math.isclose(base, spec.base, rel_tol=1e-3):
         found.append(Difference("base", f"{base:.10g}", f"{spec.base:.10g}"))
+    if is_dynamic and not _turns_at(rotation, theirs, spec.max_len):
+        their_scaling = scaling if found else "another that follows the length"
     if their_scaling != scaling:
         found.append(Difference("scaling", their_scaling, scaling))
     if found and spec.inv_freq is None:

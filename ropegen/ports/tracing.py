@@ -74,7 +74,7 @@ def rope_calls(model: Any, modules: dict[str, Any]) -> tuple[list[Call], str | N
     return list(dict.fromkeys(calls)), failure
 
 
-def _head_dim(owner: Module) -> int | None:
+def _head_dim(owner: Any) -> int | None:
     """As the module that holds a RoPE module states it, or else the first inside that."""
     inside = (vars(module) for module in (owner, *owner.modules()))
     return next((own["head_dim"] for own in inside if "head_dim" in own), None)

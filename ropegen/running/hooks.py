@@ -2,26 +2,29 @@
 
 import atexit
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ropegen.running.loading import correcting_wrappers
-from ropegen.running.session import model_in, remarks, say, session, setting
+from ropegen.installation import warn_of_hidden_cuda
+from ropegen.running import adapters, prompt_caches
+from ropegen.running.loading import correcting_wrappers, encoder_wrappers
+from ropegen.running.session import Wrappers, model_in, remarks, say, session, setting
 from ropegen.running.shadowing import standard_library_first
 
 if TYPE_CHECKING:
     from ropegen.patching.report import PatchReport
 
-MODULE_BASE = "mlx.nn.layers.base"
 # A program fills a model through the first two, or else goes on to one of the others.
 MODULE_METHODS = ("load_weights", "update", "parameters", "eval")
-LOADER_MODULES = ("mlx_lm.utils", "mlx_vlm.utils")
-LOADERS = ("load_model", "load", "sharded_load")
+LOADERS = ("load_model", "load", "sharded_load", "load_encoder_model")
 STOCK = "running the stock model"
+NOT_COMPARED = "the model was not compared with its config.json"
 
 # Every module of the models that have had their line.
 _finished: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -46,9 +49,10 @@ def enable(
         _check_flags(correct, yarn=yarn, max_len=max_len)
     vars(session).update(correct=correct, fuse=fuse, yarn=yarn, max_len=max_len)
     if _Finder not in sys.meta_path:
+        warn_of_hidden_cuda()
         sys.meta_path.insert(0, _Finder)
         atexit.register(_say_last_words)
-        for name in sys.modules.keys() & {MODULE_BASE, *LOADER_MODULES}:
+        for name in sys.modules.keys() & WRAPPERS:
             _wrap(sys.modules[name])
 
 
@@ -70,7 +74,7 @@ class _Finder:
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in (MODULE_BASE, *LOADER_MODULES):
+        if name not in WRAPPERS:
             return None
         spec: Any = PathFinder.find_spec(name, path, target)
         if spec:
@@ -87,11 +91,7 @@ def _execute_and_wrap(execute: Callable[[ModuleType], None], module: Any) -> Non
 
 
 def _wrap(module: Any) -> None:
-    if module.__name__ == MODULE_BASE:
-        for name in MODULE_METHODS:
-            setattr(module.Module, name, _patching_method(getattr(module.Module, name)))
-        return
-    wrappers = correcting_wrappers(module)
+    wrappers = WRAPPERS[module.__name__](module)
     for name in vars(module).keys() & LOADERS:
         wrappers[name] = _patching_loader(wrappers.get(name, vars(module)[name]))
     for name, wrapper in wrappers.items():
@@ -100,6 +100,56 @@ def _wrap(module: Any) -> None:
         for holder in list(sys.modules.values()):
             if type(holder) is ModuleType and vars(holder).get(name) is stock:
                 setattr(holder, name, wrapper)
+
+
+def _wrap_modules(base: Any) -> Wrappers:
+    for name in MODULE_METHODS:
+        setattr(base.Module, name, _patching_method(getattr(base.Module, name)))
+    base.Module.load_weights = _adapting(base.Module.load_weights, "")
+    base.mx.save_safetensors = adapters.recording(base.mx.save_safetensors)
+    return {}
+
+
+def _adapter_wrappers(tuner: Any) -> Wrappers:
+    return {"load_adapters": _adapting(tuner.load_adapters, "adapters.safetensors")}
+
+
+# What is done to each of these modules, once it has been imported.
+WRAPPERS: dict[str, Callable[[Any], Wrappers]] = {
+    "mlx.nn.layers.base": _wrap_modules,
+    "mlx_lm.utils": correcting_wrappers,
+    "mlx_vlm.utils": correcting_wrappers,
+    "mlx_vlm.encoder_loader": encoder_wrappers,
+    "mlx_lm.tuner.utils": _adapter_wrappers,
+    "mlx_lm.models.cache": prompt_caches.file_wrappers,
+    "mlx_lm.generate": prompt_caches.watch_batches,
+}
+
+
+def _adapting(load: Callable[..., Any], file_name: str) -> Callable[..., Any]:
+    """`load` takes a model, and then the path of its adapter's file, less `file_name`."""
+
+    @functools.wraps(load)
+    def load_and_follow(model: Any, *arguments: Any, **options: Any) -> Any:
+        result = load(model, *arguments, **options)
+        named = options.get("adapter_path", options.get("file_or_weights"))
+        if isinstance(path := arguments[0] if arguments else named, str | os.PathLike):
+            _follow_adapter(model, Path(path, file_name))
+        return result
+
+    return load_and_follow
+
+
+def _follow_adapter(model: Any, weights: Path) -> None:
+    if remarks.get(None) is not None:  # The loader will patch it, and speak.
+        adapters.follow(model, weights)
+        return
+    with setting(remarks, []) as said:
+        try:
+            if adapters.follow(model, weights) and (summary := _patch(model)):
+                said.append(summary.replace(STOCK, "fused nothing"))
+        finally:
+            say(said)
 
 
 def _patching_loader(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,6 +166,8 @@ def _patching_loader(load: Callable[..., Any]) -> Callable[..., Any]:
                     said.append(summary.replace(STOCK, "fused nothing"))
                 elif not said:
                     said.append(summary or f"{STOCK}: {_why_untouched()}")
+                if summary and not session.correct:
+                    said.append(NOT_COMPARED)
             finally:
                 say(said)
         return loaded
@@ -146,7 +198,7 @@ def _patching_method(method: Callable[..., Any]) -> Callable[..., Any]:
             result = method(model, *arguments, **options)
             tried[id(model)] = model
             if summary := _patch(model):
-                say([summary])
+                say([summary, NOT_COMPARED])
         return result
 
     return call_and_patch
@@ -158,13 +210,16 @@ def _patch(model: Any) -> str | None:
         return None
     try:
         with standard_library_first():
-            from ropegen.patching.patch import patch
+            from ropegen.patching.patch import is_pinned, patch_unpinned
 
-            report = patch(model)
-        if not (report.swapped or report.skipped or report.fused or report.unfused):
+            report = None if is_pinned(model) else patch_unpinned(model)
+        if report is None:
+            summary = "left fusing to the program's own call of ropegen.patch"
+        elif report.swapped or report.skipped or report.fused or report.unfused:
+            summary = report.summary()
+            _unsettled.append((report, summary))
+        else:
             return None
-        summary = report.summary()
-        _unsettled.append((report, summary))
     except Exception as error:  # noqa: BLE001 - the program goes on, whatever it was.
         summary = f"{STOCK}: {str(error) or repr(error)}"
     _finished.update({id(module): module for module in model.modules()})

@@ -3,9 +3,12 @@
 import contextlib
 import contextvars
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+# Replacements for a module's functions, by name.
+Wrappers = dict[str, Callable[..., Any]]
 
 
 @dataclass
@@ -15,6 +18,8 @@ class Session:
     yarn: float | None = None
     max_len: int | None = None
     has_spoken: bool = False
+    # Whether a prompt cache of a corrected model has been loaded.
+    has_stamped_caches: bool = False
 
 
 session = Session()
@@ -29,6 +34,10 @@ def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]:
         yield value
     finally:
         variable.reset(token)
+
+
+def by_name(*wrappers: Callable[..., Any]) -> Wrappers:
+    return {wrapper.__name__: wrapper for wrapper in wrappers}
 
 
 def model_in(loaded: Any) -> Any:

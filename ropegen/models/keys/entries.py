@@ -12,9 +12,9 @@ from ropegen.config.spec import Width
 from ropegen.errors import InputError
 from ropegen.models.keys import spellings as names
 from ropegen.models.keys.parts import Part, built_parts, is_wrapper
-from ropegen.models.keys.paths import KeyPath, Keys, dotted, walk
+from ropegen.models.keys.paths import KeyPath, Keys, dotted, edited, walk
 from ropegen.models.keys.transformers_config import declared_keys
-from ropegen.models.layers import Base, Count, Origin, Share
+from ropegen.models.layers import SLIDING, Base, Count, Origin, Share
 from ropegen.models.request import Request
 
 # A port may have to be built for each.
@@ -32,6 +32,13 @@ MEANINGS: dict[str, tuple[tuple[str, ...], Any]] = {
     "is_half": (names.IS_HALF, StrictBool),
     "layer_bases": (("layer_rope_theta",), LayerBases),
     "axes_dims": (names.AXES_DIMS, AxesDims),
+}
+# What rope_parameters may hold besides a scaling.
+CARRIED_OVER = {
+    *(key for spellings, _ in MEANINGS.values() for key in spellings),
+    *names.MROPE,
+    *names.HAS_AXES,
+    *names.BESIDE_THE_ROTATION,
 }
 
 
@@ -64,7 +71,8 @@ class Entry:
 
 
 def position_entries(part: Part, request: Request) -> list[Entry]:
-    entries = list(_entries(part, part.keys, part.path, request))
+    own = _without_replaced_scaling(part.keys, request)
+    entries = list(_entries(part, own, part.path, request))
     # Some types save their default base beside the table that holds the real one.
     default = declared_keys(part.model_type).get("rope_theta")
     stale = Origin(dotted((*part.path, "rope_theta")), default)
@@ -82,12 +90,35 @@ def position_entries(part: Part, request: Request) -> list[Entry]:
     return entries
 
 
+def _without_replaced_scaling(keys: Keys, request: Request) -> Keys:
+    """As in transformers, rope_scaling replaces the whole scaling in rope_parameters."""
+    scaling, parameters = (keys.get(name) for name in names.SCALING_TABLES)
+    if not (scaling and isinstance(scaling, dict) and isinstance(parameters, dict)):
+        return keys
+    is_flat = not any(isinstance(value, dict) for value in scaling.values())
+    for path, value in walk(parameters):
+        *tables, key = path
+        is_replaced = (
+            (is_flat and tables != [SLIDING]) or (tables and tables[0] in scaling)
+        ) and not isinstance(value, dict)
+        if is_replaced and isinstance(key, str) and key not in CARRIED_OVER:
+            keys = edited(keys, ("rope_parameters", *path), None)
+            if value not in ("default", scaling.get(key)) and key != "type":
+                request.note("rope_scaling replaces the scaling in rope_parameters")
+    return keys
+
+
 def own_table(entries: list[Entry], part: Part) -> Keys:
     """The part's rope_scaling and rope_parameters as one table, less any by layer type."""
     table: Keys = {}
-    places = [(*part.path, name) for name in names.SCALING_TABLES]
-    for entry in entries:
-        if entry.path[: len(part.path) + 1] in places and not entry.table:
+    scaling, parameters = ((*part.path, name) for name in names.SCALING_TABLES)
+    flat = [entry for entry in entries if entry.is_own and not entry.table]
+    # Beside rope_scaling, rope_parameters only supplies what no other key states.
+    elsewhere = {entry.key for entry in flat if entry.path[:-1] != parameters}
+    for entry in flat:
+        place = entry.path[: len(part.path) + 1]
+        is_outranked = part.keys.get("rope_scaling") and entry.key in elsewhere
+        if place == scaling or (place == parameters and not is_outranked):
             is_whole = entry.meaning == "scaling"
             table |= entry.stated if is_whole else {entry.key: entry.value}
     return table
@@ -143,15 +174,15 @@ def _scaling(part: Part, found: list[Entry], request: Request) -> Iterator[Entry
     kinds = [
         replace(entry, stated=aliases.get(str(entry.value), entry.value))
         for entry in found
-        if entry.key in ("type", "rope_type")
+        if entry.key in names.SCALING_KIND
     ]
-    # A scaling is often pasted in beside the "default" that transformers saved.
+    # A table may say "default" in one spelling, and name its scaling in the other.
     kinds = [entry for entry in kinds if entry.stated != "default"]
     kind = kinds[0].stated if kinds else "default"
     first = {"rope_type": kinds[0]} if kinds else {}
     details = []
     for entry in found:
-        if entry.key not in ("type", "rope_type"):
+        if entry.key not in names.SCALING_KIND:
             entry = _with_meaning(entry, request)
             if entry.meaning != "unknown":
                 yield entry

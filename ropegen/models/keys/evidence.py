@@ -2,7 +2,7 @@
 
 A reader has given us one implementation's layers. A key that they already agree with
 needs nothing more. Any other is followed if the model type's record says that some code
-reads it, or if a port turns out to rotate otherwise when the key is changed.
+reads it, or if the port in use turns out to rotate otherwise when the key is changed.
 """
 
 from contextlib import suppress
@@ -31,6 +31,10 @@ ORDER = ("slice", "local_base", "base", "scaling")
 REFINED = {"detail": {"scaling"}, "share": {"scaling"}, "layer_bases": {"base"}}
 
 
+class Contradiction(InputError):
+    """Two keys state one value differently, and each has code that reads it."""
+
+
 @dataclass
 class Evidence:
     part: Part
@@ -41,6 +45,8 @@ class Evidence:
 
     def __post_init__(self) -> None:
         self.layers = self.reading.layers
+        # The keys that stand because the port reads them, though transformers does not.
+        self.port_keys: list[str] = []
 
     def settled_layers(self) -> list[LayerRope]:
         """The keys that the layers agree with go first, so that a rival is noticed."""
@@ -93,12 +99,34 @@ class Evidence:
                 self._effect(entry)
             self.layers = [self._credited(entry, layer) for layer in self.layers]
         elif (reader := self._known_reader(entry)) is not None:
-            self._follow(entry, self._with_usual_meaning(entry), reader)
-        elif effect := self._effect(entry):
-            layers = [self._as_measured(entry, lay, effect) for lay in self.layers]
-            self._follow(entry, layers, f"as {title(effect.library)} does")
+            try:
+                self._follow(entry, self._with_usual_meaning(entry), reader)
+            except Contradiction:
+                if not (self._has_named_port and self._is_the_files_word(entry)):
+                    raise
+                self._ask_the_port(entry)
         else:
-            self._note_unread(entry)
+            self._ask_the_port(entry)
+
+    @property
+    def _has_named_port(self) -> bool:
+        """Whether one port's reading of a key outranks transformers' reading of another."""
+        return bool(self.request.flags.library and self.reading.config)
+
+    def _is_the_files_word(self, entry: Entry) -> bool:
+        """False for a key that the user or an adapter vouches for."""
+        names = self.request.flags.follow
+        is_followed = any(matches(name, entry.path) for name in names)
+        return not (is_followed or dotted(entry.path).startswith(ADAPTER_PREFIX))
+
+    def _ask_the_port(self, entry: Entry) -> None:
+        if not (effect := self._effect(entry)):
+            return self._note_unread(entry)
+        layers = [self._as_measured(entry, layer, effect) for layer in self.layers]
+        reader = f"as {title(effect.library)} does"
+        is_changed = self._follow(entry, layers, reader, self._has_named_port)
+        if is_changed and self.reading.config:
+            self.port_keys.append(dotted(entry.path))
 
     def _is_declared(self, entry: Entry) -> bool:
         """Whether transformers gives a key of no usual meaning one of its own."""
@@ -129,12 +157,15 @@ class Evidence:
     def _known_reader(self, entry: Entry) -> str | None:
         """If some code is known to read the key: words that say so, or "" for no note."""
         part, record = self.part, self.part.record
-        if any(matches(name, entry.path) for name in self.request.flags.follow):
+        flags = self.request.flags
+        if any(matches(name, entry.path) for name in flags.follow):
             return ""
         if entry.is_own and entry.key in record.reads:
             return ""
         if entry.is_own and entry.key in record.own_keys:
             return "as other code for this model type does"
+        if entry.is_own and entry.key in record.port_keys and not flags.library:
+            return "as mlx-lm does"
         if dotted(entry.path).startswith(ADAPTER_PREFIX):
             return "which the adapter records"
         is_standard = entry.key == "rope_theta" or entry.meaning == "scaling"
@@ -195,29 +226,35 @@ class Evidence:
             return layer.with_origin(entry.origin, *changed)
         return effect.applied(layer)
 
-    def _follow(self, entry: Entry, layers: Layers, reader: str) -> None:
-        before, self.layers = self.layers, self._accepted(entry, layers)
+    def _follow(
+        self, entry: Entry, layers: Layers, reader: str, outranks: bool = False
+    ) -> bool:
+        """Whether that changes the rotation."""
+        before, self.layers = self.layers, self._accepted(entry, layers, outranks)
         library = self.reading.library
         is_changed = [a.values for a in before] != [b.values for b in self.layers]
         if is_changed and reader and library:
             self.request.note(
-                f"this variant follows {dotted(entry.path)}, {reader}; {library} ignores "
+                f"ropegen follows {dotted(entry.path)}, {reader}; {library} ignores "
                 f"it here, and to match that, pass {self._flag('--ignore', entry)}"
             )
+        return is_changed
 
-    def _accepted(self, entry: Entry, layers: Layers) -> list[LayerRope]:
+    def _accepted(
+        self, entry: Entry, layers: Layers, outranks: bool = False
+    ) -> list[LayerRope]:
         """The changed layers, unless the key contradicts one that they already follow."""
         accepted = []
         for before, after in zip(self.layers, layers, strict=True):
             if after is None:
                 continue
             changed = [k for k, new in after.values.items() if new != before.values[k]]
-            rivals = before.origins.keys() & set(changed) - REFINED.get(
-                entry.meaning, set()
-            )
-            if rivals := rivals - {"axes"}:
-                raise self._rivalry(before.origins[min(rivals)], entry)
-            after = after.with_origin(entry.origin, *changed)
+            refined = REFINED.get(entry.meaning, set()) | {"axes"}
+            rivals = before.origins.keys() & set(changed) - refined
+            if rivals and not outranks:
+                raise self._contradiction(before.origins[min(rivals)], entry)
+            origins = after.origins | dict.fromkeys(rivals, entry.origin)
+            after = replace(after, origins=origins).with_origin(entry.origin, *changed)
             accepted.append(self._credited(entry, after))
         if not accepted:
             advice = "; if its code does not read that key, pass "
@@ -226,19 +263,21 @@ class Evidence:
             )
         return accepted
 
-    def _rivalry(self, origin: Origin, entry: Entry) -> InputError:
+    def _contradiction(self, origin: Origin, entry: Entry) -> Contradiction:
         first = next(other for other in self.entries if other.origin == origin)
-        return self.request.refusal(
+        refusal = self.request.refusal(
             f"{first}, but {entry}, and each has code that reads it; pass "
             f"{self._flag('--ignore', entry)} to follow the first, or "
             f"{self._flag('--ignore', first)} to follow the second"
         )
+        return Contradiction(refusal.message)
 
     def _note_unread(self, entry: Entry) -> None:
-        note = (
-            f"{entry}, but no known code for {self.part.model_type} reads that key, "
-            "so it changes nothing"
-        )
+        port, model_type = self.request.flags.library, self.part.model_type
+        code = f"no known code for {model_type} reads"
+        if port and self.reading.config:
+            code = f"for {model_type}, neither transformers nor {title(port)} reads"
+        note = f"{entry}, but {code} that key, so it changes nothing"
         with suppress(InputError):  # The flag is only offered if it would work.
             trial = replace(self.request, notes=[])
             for layer in self._accepted(entry, self._with_usual_meaning(entry)):

@@ -31,6 +31,7 @@ OTHER_PART = re.compile(
 # Tables whose keys count as the model's own.
 ATTENTION_TABLES = ("attn_config", "attention_config")
 SCALING_TABLES = ("rope_scaling", "rope_parameters")
+SCALING_KIND = ("type", "rope_type")
 CONTEXT = "max_position_embeddings"
 TRAINED_LENGTH = "original_max_position_embeddings"
 SCALING_ALIASES = {"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn"}

@@ -35,13 +35,17 @@ def is_sliding_or_none_is(layer_types: list[str], index: int, config: Any) -> bo
 
 def layers_from_letters(keys: Keys) -> Keys:
     """EXAONE 4's pattern is letters such as LLLG, or null. transformers takes a number."""
-    pattern, depth = keys.get("sliding_window_pattern", 4), keys.get("num_hidden_layers")
+    pattern, depth = keys.get("sliding_window_pattern", 4), keys.get(
+        "num_hidden_layers"
+    )
     if keys.get("sliding_window", 1) is None:
         pattern = "G"
     elif pattern is None:
         pattern = "L"
     is_counted = isinstance(depth, int | float) and 0 < depth <= MAX_LAYERS
-    if keys.get("layer_types") or not (is_counted and re.fullmatch("[LG]+", str(pattern))):
+    if keys.get("layer_types") or not (
+        is_counted and re.fullmatch("[LG]+", str(pattern))
+    ):
         return keys
     letters = itertools.islice(itertools.cycle(pattern), int(depth or 0))
     types = [SLIDING if letter == "L" else "full_attention" for letter in letters]

@@ -54,8 +54,10 @@ class ModelType:
 
     # More keys and scalings that its library reads, each in its usual meaning.
     reads: tuple[str, ...] = ()
-    # Those that transformers ignores, but the model's own code or a port reads.
+    # Those that transformers ignores, but the model's own code reads.
     own_keys: tuple[str, ...] = ()
+    # Those that only mlx-lm reads. They count where no port is named.
+    port_keys: tuple[str, ...] = ()
     # Position keys that leave the frequencies as they are.
     harmless_keys: tuple[str, ...] = ()
 
@@ -76,7 +78,12 @@ class ModelType:
 
     def but(self, **changes: Any) -> "ModelType":
         """A copy with these changes. Lists of keys are given as words."""
-        for name in changes.keys() & {"reads", "own_keys", "harmless_keys"}:
+        for name in changes.keys() & {
+            "reads",
+            "own_keys",
+            "port_keys",
+            "harmless_keys",
+        }:
             changes[name] = tuple(changes[name].split())
         return replace(self, **changes)
 

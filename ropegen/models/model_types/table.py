@@ -70,7 +70,7 @@ _RECORDS = {
     "lfm3": HALF.but(
         own_keys="partial_rotary_factor", stops_slow_pairs=True, file_suffices=True
     ),
-    "llama mistral qwen2": HALF.but(own_keys="rope_traditional"),
+    "llama mistral qwen2": HALF.but(port_keys="rope_traditional"),
     "mimo_v2_flash": PARTIAL.but(
         default_share=0.334, own_keys="rope_theta swa_rope_theta partial_rotary_factor"
     ),

@@ -1,5 +1,6 @@
 """Asks mlx-lm and mlx-vlm how they rotate a model, and what one key does there."""
 
+import itertools
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -92,9 +93,14 @@ class Ports:
         return readings[0]
 
     def effects(self, entry: Entry, reading: Reading) -> list[Effect]:
-        """What the key does, in each port that rotates otherwise once it is changed."""
-        found = (self._effect(library, entry, reading) for library in self.libraries)
-        return [effect for effect in found if effect and effect.given != effect.varied]
+        """What the key does, in each port that rotates otherwise once it is changed.
+
+        For a type that transformers knows, only the port in use counts: the one that
+        was named, or else the first that builds the model.
+        """
+        found = filter(None, (self._effect(x, entry, reading) for x in self.libraries))
+        effects = list(itertools.islice(found, 1 if reading.config else None))
+        return [effect for effect in effects if effect.given != effect.varied]
 
     def _effect(self, library: str, entry: Entry, reading: Reading) -> Effect | None:
         for is_scaled in (True, False):  # The port may reject the file's scaling.

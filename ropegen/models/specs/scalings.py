@@ -129,7 +129,7 @@ def extra_key_changes(spec: Spec, table: Keys, request: Request) -> Keys:
             base = spec.base * alpha ** (spec.pairs / (spec.pairs - 1))
             return {"base": base, "scaling": None}
     elif isinstance(scaling, LongRope):
-        key = "long_mscale" if _has_long_factors(spec) else "short_mscale"
+        key = "long_mscale" if has_long_factors(spec) else "short_mscale"
         attention_factor = given(key, AttentionFactor)
     elif isinstance(scaling, Yarn) and scaling.attention_factor is None:
         usual = float(frequencies(spec).attention_factor)
@@ -146,7 +146,7 @@ def extra_key_changes(spec: Spec, table: Keys, request: Request) -> Keys:
     return {"scaling": scaling.model_dump() | {"attention_factor": attention_factor}}
 
 
-def _has_long_factors(spec: Spec) -> bool:
+def has_long_factors(spec: Spec) -> bool:
     assert isinstance(spec.scaling, LongRope)
     return spec.max_len > spec.scaling.original_max_position_embeddings
 
@@ -169,7 +169,7 @@ def length_note(spec: Spec) -> str:
             f"dynamic scaling: these are the frequencies for a text of {spec.max_len} "
             f"tokens, where the variant stops; for the unscaled ones, {again} {trained}"
         )
-    if _has_long_factors(spec):
+    if has_long_factors(spec):
         return (
             f"longrope scaling: these are the long factors, for texts of over {trained} "
             f"tokens; for the short ones, {again} {trained}"
