@@ -1,7 +1,7 @@
-"""Shows that a helper applies a rotation, for the arguments that it is really given.
+"""Shows that a helper applies a rotation, for calls of the kind that it really gets.
 
-Three facts make the proof. The helper runs sealed, so it is pure. Its graph is linear in
-the heads, and has no threshold. And on random arrays it equals a variant's formula.
+The helper runs sealed, so it is pure. Its graph is linear in the heads, and has no
+threshold. And on small random arrays it equals a variant's formula.
 """
 
 import contextlib
@@ -16,7 +16,8 @@ import numpy as np
 
 from ropegen.config.spec import Spec
 from ropegen.patching.reading.arguments import Call
-from ropegen.patching.reading.graphs import Function, trace
+from ropegen.patching.reading.graphs import Function, Graph, trace
+from ropegen.patching.reading.kinds import Kind, Shapes, find_kind
 from ropegen.patching.reading.sealing import Seal
 from ropegen.patching.reading.specs import make_spec, with_sections
 from ropegen.patching.reading.tables import (
@@ -53,10 +54,23 @@ class Reading:
     seq_axis: int = -2
     # Of each result; None for its input's.
     dtypes: tuple[mx.Dtype | None, ...] = field(default=(None,), compare=False)
+    # Whether the stock code is a kernel of its own.
+    has_kernel: bool = field(default=False, compare=False)
+
+    def resized(self, call: Call) -> "Reading":
+        """For another call of the kind that was read."""
+        shape, where = call.arrays[self.rotated[0]].shape, self.where
+        rows = shape[0], shape[self.seq_axis]
+        if isinstance(where, Markers):
+            return replace(self, where=where.resized(call, *rows))
+        if isinstance(where, tuple):
+            cos, sin = (table.resized(call.arrays, *rows) for table in where)
+            return replace(self, where=(cos, sin))
+        return self
 
 
-def read_helper(call: Call, seal: Seal) -> Reading:
-    """Raises LeftAlone. `seal` is left with all that the answer depends on."""
+def kind_of(call: Call, seal: Seal) -> Kind:
+    """Raises LeftAlone. It evaluates nothing."""
     if object in call.scalars():
         raise LeftAlone("one of its arguments is neither an array nor a plain value")
     for array in (a for a in call.arrays if type(a) is not int):
@@ -65,44 +79,81 @@ def read_helper(call: Call, seal: Seal) -> Reading:
             and (_is_float(array) or _is_whole(array) or array.dtype == mx.complex64)
         ):
             raise LeftAlone(f"it is given an array of {array.size} {array.dtype}")
-    trial = _Trial(call, seal)
+    rotated = _rotated(call, _traced(call, seal))
+
+    def traced(shapes: Shapes) -> Graph:
+        graph = _traced(call.resized(shapes), seal)
+        if [shape for _, shape, _ in graph.outputs] != [shapes[n] for n in rotated]:
+            raise NoHelper
+        return graph
+
+    return find_kind(traced, call.shapes(), rotated, seal.mentioned_numbers())
+
+
+def read_helper(call: Call, kind: Kind, seal: Seal) -> Reading:
+    """Raises LeftAlone. `seal` is left with all that the answer depends on."""
+    trial = _Trial(call.resized(kind.sample), seal)
     reason = LeftAlone(_NO_ROTATION)
+
+    def holds_at_another_size(reading: Reading) -> bool:
+        """One size cannot show how a table's place in its argument moves."""
+        if not (kind.free and isinstance(reading.where, tuple)):
+            return True
+        other = call.resized(kind.another)
+        with contextlib.suppress(ValueError):
+            return _Trial(other, seal).confirms(reading.resized(other))
+        return False
+
     for axis in trial.head_axes:
         try:
             for reading in trial.candidates(axis):
-                if trial.confirms(reading):
-                    return reading
+                if trial.confirms(reading) and holds_at_another_size(reading):
+                    return replace(reading, has_kernel=seal.avoided_kernel)
         except LeftAlone as error:  # It may not take several heads on that axis.
             reason = error
     raise reason
+
+
+def _as_arrays(call: Call) -> list[mx.array]:
+    return [mx.array(0) if type(a) is int else a for a in call.arrays]
+
+
+def _traced(call: Call, seal: Seal) -> Graph:
+    def checked(*arrays: mx.array) -> Sequence[mx.array]:
+        outputs = sealed_function(call, seal)(*arrays)
+        if not (outputs and all(isinstance(y, mx.array) for y in outputs)):
+            raise NoHelper
+        return outputs
+
+    return trace(checked, _as_arrays(call))
+
+
+def _rotated(call: Call, graph: Graph) -> tuple[int, ...]:
+    """The arrays that it returns changed, if its graph could be their rotation."""
+    like, rotated = _as_arrays(call), tuple[int, ...]()
+    for name, shape, _ in graph.outputs:
+        reached = sorted(graph.sources.get(name, set()) - {*rotated})
+        alike = [n for n in reached if like[n].shape == shape]
+        if not alike or len(shape) < 3 or not _is_float(like[alike[0]]):
+            raise NoHelper
+        rotated += (alike[0],)
+    if len(rotated) > 2:
+        raise LeftAlone("it rotates more than two arrays")
+    graph.check_smooth()
+    graph.check_linear(rotated)
+    graph.check_exact_angles()
+    return rotated
 
 
 class _Trial:
     def __init__(self, call: Call, seal: Seal) -> None:
         self._call, self._seal = call, seal
         self._function = sealed_function(call, seal)
-        self._like = [mx.array(0) if type(a) is int else a for a in call.arrays]
-        self._graph = graph = trace(self._checked, self._like)
-        self._rotated: tuple[int, ...] = ()
-        for name, shape, _ in graph.outputs:
-            reached = sorted(graph.sources.get(name, set()) - {*self._rotated})
-            alike = [n for n in reached if self._like[n].shape == shape]
-            if not alike or len(shape) < 3 or not _is_float(self._like[alike[0]]):
-                raise NoHelper
-            self._rotated += (alike[0],)
-        if len(self._rotated) > 2:
-            raise LeftAlone("it rotates more than two arrays")
-        graph.check_smooth()
-        graph.check_linear(self._rotated)
+        self._like, self._graph = _as_arrays(call), _traced(call, seal)
+        self._rotated = _rotated(call, self._graph)
         self._others = [n for n in range(len(self._like)) if n not in self._rotated]
         self._probes = self._random(mx.float32)
         self._find_axes()
-
-    def _checked(self, *arrays: mx.array) -> Sequence[mx.array]:
-        outputs = self._function(*arrays)
-        if not (outputs and all(isinstance(y, mx.array) for y in outputs)):
-            raise NoHelper
-        return outputs
 
     def _random(
         self, dtype: mx.Dtype | None = None, reach: int = 100
@@ -114,7 +165,7 @@ class _Trial:
             if not mx.issubdtype(like.dtype, mx.inexact):
                 # No two are equal, so that an axis along which they differ shows.
                 order = mx.random.permutation(like.size, key=key).reshape(like.shape)
-                return (reach // 8 + order * (1 + reach // like.size)).astype(
+                return (reach // 7 + order * (1 + reach // like.size)).astype(
                     like.dtype
                 )
             values = mx.random.uniform(-1, 1, (2, *like.shape), key=key)
@@ -156,8 +207,7 @@ class _Trial:
         ]
         sizes[-1] = self._shape[-1]
         spec = self._pairs(tuple(sizes))
-        parts = [part for part in self._call.template[1] if not self._is_heads(part)]
-        origin = repr(parts), self._seal.summary()
+        origin = "", self._seal.summary()
         markers = Markers(spec, self._rotated, self._rows, origin, tuple(sizes), axis)
         dtypes = tuple(dtype for *_, dtype in self._graph.outputs)
         reading = Reading(
@@ -171,10 +221,6 @@ class _Trial:
         if int not in map(type, self._call.arrays):
             yield replace(reading, where=replace(markers, is_true_rotation=True))
             yield reading
-
-    def _is_heads(self, part: Any) -> bool:
-        shapes = [self._like[index].shape for index in self._rotated]
-        return isinstance(part, tuple) and part[0] is mx.array and part[1] in shapes
 
     def _pairs(self, shape: tuple[int, ...]) -> Spec:
         """The layout shows in where column 0 goes, and the width in what does not stay."""
@@ -228,6 +274,8 @@ class _Trial:
             arrays = [*self._probes]
             arrays[index] = mx.array(at).astype(like.dtype)
             cos, sin = markers.tables(self._function, arrays)
+            if np.ptp(np.hypot(cos, sin)[..., is_first]) > 1e-5:
+                raise LeftAlone("its gain is not the same for every token")
             return (np.array(cos[0, 0], float) + 1j * np.array(sin[0, 0]))[is_first]
 
         near, far = (
@@ -248,7 +296,7 @@ class _Trial:
         return replace(reading, spec=spec, source=source, where=index)
 
     def confirms(self, reading: Reading) -> bool:
-        """On random arrays of the real shapes and dtypes."""
+        """On random arrays of the real dtypes."""
         reaches = [100] if reading.source == "tables" else [100, 2**18]
         if not all(self._fits(reading, self._function, reach) for reach in reaches):
             return False

@@ -9,14 +9,15 @@ import mlx.core as mx
 
 from ropegen.patching.reading.arguments import Call
 from ropegen.patching.reading.fast_rope import Settings, read_arguments
-from ropegen.patching.reading.helpers import Reading, read_helper
+from ropegen.patching.reading.helpers import Reading, kind_of, read_helper
+from ropegen.patching.reading.kinds import Kind
 from ropegen.patching.reading.sealing import Guard, Seal
 from ropegen.patching.refusal import LeftAlone
 
 # Reading takes milliseconds and may build a variant, so what keeps changing is given up.
 _MAX_CHANGES = 8
 _MAX_SHAPES = 256
-_CHANGING = "its settings change from call to call"
+_CHANGING = "its settings change from call to call, or follow its input's length"
 
 
 class _Helper:
@@ -31,6 +32,9 @@ class _Helper:
             "offset",
             *(n for n, p in enumerate(parameters) if p == "offset"),
         }
+        # What was found for each kind of call, by its outline.
+        self._kinds: dict[Any, list[tuple[Kind, Guard, Reading | LeftAlone]]] = {}
+        # The same for the sizes of recent calls, by their templates.
         self._known: dict[Any, list[tuple[Guard, Reading | LeftAlone]]] = {}
         self._settings: set[Any] = set()
 
@@ -42,27 +46,53 @@ class _Helper:
             if holds(callee):
                 call.holds = holds
                 return call, reading
-        return call, self._read(call)
-
-    def _read(self, call: Call) -> Reading | LeftAlone:
-        sizes = {size for a in call.arrays for size in getattr(a, "shape", ())}
-        settings = tuple(value for value in call.scalars() if value not in sizes)
-        if settings not in self._settings and len(self._settings) >= _MAX_CHANGES:
-            return LeftAlone(_CHANGING)
-        self._settings.add(settings)
+        shapes, outline = call.shapes(), (call.outline(), _width(call))
+        found = (
+            (holds, reading)
+            for kind, holds, reading in self._kinds.get(outline, ())
+            if kind.covers(shapes) and holds(callee)
+        )
+        if not (known := next(found, None) or self._read(call, outline)):
+            return call, self._why_given_up(outline)
+        call.holds, reading = known
+        if isinstance(reading, Reading):
+            reading = reading.resized(call)
         if len(self._known) >= _MAX_SHAPES:
             self._known.clear()
-        known = self._known.setdefault(call.template, [])
-        seal = Seal()
+        self._known.setdefault(call.template, []).append((call.holds, reading))
+        return call, reading
+
+    def _read(
+        self, call: Call, outline: Any
+    ) -> tuple[Guard, Reading | LeftAlone] | None:
+        """None if too many like it have been read."""
+        settings = tuple(value for value in call.scalars() if type(value) is not int)
+        if settings not in self._settings and len(self._settings) >= _MAX_CHANGES:
+            return None
+        self._settings.add(settings)
+        if len(kinds := self._kinds.setdefault(outline, [])) >= _MAX_CHANGES:
+            return None
+        seal, kind = Seal(), Kind(call.shapes())
         try:
-            if len(known) >= _MAX_CHANGES:
-                raise LeftAlone(_CHANGING)
-            reading = read_helper(call, seal)
-            known.append((seal.guard(), reading))
+            kind = kind_of(call, seal)
+            reading = read_helper(call, kind, seal)
+            kinds.append((kind, seal.guard(), reading))
         except LeftAlone as reason:
             # A new one, since the traceback would keep the call's arrays alive.
-            known.append((lambda _: True, type(reason)(*reason.args)))
-        return known[-1][1]
+            kinds.append((kind, lambda _: True, type(reason)(*reason.args)))
+        return kinds[-1][1:]
+
+    def _why_given_up(self, outline: Any) -> LeftAlone:
+        *_, last = self._kinds.get(outline, [[None]])[-1]
+        return last if isinstance(last, LeftAlone) else LeftAlone(_CHANGING)
+
+
+def _width(call: Call) -> int | None:
+    """Of the first array that could be heads. Models of other widths are no changes."""
+    arrays = (a for a in call.arrays if type(a) is not int and a.ndim > 2)
+    return next(
+        (a.shape[-1] for a in arrays if mx.issubdtype(a.dtype, mx.inexact)), None
+    )
 
 
 _helpers: dict[Any, _Helper] = {}

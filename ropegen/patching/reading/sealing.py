@@ -66,11 +66,12 @@ class Seal:
         self._are_unchanged: list[Callable[[], bool]] = []
         self._breach: str | None = None
         self.codes: set[CodeType] = set()
-        self.numbers: list[Any] = []
+        self._numbers: list[Any] = []
         self.avoided_kernel = False
 
     def run(self, callee: Any, /, *arguments: Any, **options: Any) -> Any:
         """Raises LeftAlone, even if the function catches what its stand-ins raise."""
+        self._breach = None
         try:
             result = self.admit(callee, "callee")(*arguments, **options)
         except Exception as error:
@@ -81,6 +82,12 @@ class Seal:
         if self._breach:
             raise LeftAlone(self._breach)
         return result
+
+    def mentioned_numbers(self) -> list[Any]:
+        """Those in the code that has run, and those that it has read."""
+        constants = (c for code in self.codes for c in code.co_consts)
+        parts = (p for c in constants for p in (c if type(c) is tuple else [c]))
+        return self._numbers + [part for part in parts if type(part) in (int, float)]
 
     def refuse(self, reason: str) -> NoReturn:
         self._breach = self._breach or reason
@@ -118,7 +125,7 @@ class Seal:
             return False
         if isinstance(value, SCALARS):
             self.require(f"({path} is {{0}} or same({path}, {{0}}))", value)
-            self.numbers += [value] if type(value) in (int, float) else []
+            self._numbers += [value] if type(value) in (int, float) else []
             return value
         if isinstance(value, MethodType):
             function = self.admit(value.__func__, f"{path}.__func__", name)
@@ -196,7 +203,7 @@ class Seal:
         return lambda *arguments, **options: sealed()(*arguments, **options)
 
     def _default(self, value: Any) -> Any:
-        self.numbers += [value] if type(value) in (int, float) else []
+        self._numbers += [value] if type(value) in (int, float) else []
         return (
             value
             if isinstance(value, SCALARS)

@@ -4,7 +4,7 @@ import copy
 import functools
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -12,7 +12,7 @@ import numpy as np
 
 from ropegen.config.spec import Spec
 from ropegen.patching.reading.arguments import Call
-from ropegen.patching.reading.graphs import Function, is_same_node
+from ropegen.patching.reading.graphs import Function, is_evaluated, is_same_node
 from ropegen.patching.reading.offsets import Offset
 from ropegen.patching.reading.sealing import Seal
 
@@ -48,6 +48,15 @@ class Columns:
     rows: tuple[int, int] | None
     columns: tuple[int, int, int] | None
 
+    def resized(self, arrays: Sequence[Any], batch: int, seq: int) -> "Columns":
+        """For another call. Its first row is as far into the argument, by share."""
+        own_batch, own_length, width = self.shape
+        batch = batch if own_batch > 1 else 1
+        length = arrays[self.argument].size // (batch * width)
+        start = self.rows[0] * length // own_length if self.rows else 0
+        rows = None if length == seq else (start, start + seq)
+        return Columns(self.argument, (batch, length, width), rows, self.columns)
+
     def view(self, arrays: Sequence[Any]) -> Any:
         table = arrays[self.argument]
         if table.shape != self.shape:
@@ -71,26 +80,29 @@ class Markers:
     rotated: tuple[int, ...]
     # The batch, or 1 if all rows share the tables, and the tokens.
     rows: tuple[int, int]
-    # What else the tables depend on, besides the other arrays.
-    origin: Any
+    # What else the tables depend on: the call's scalars, and all that the helper reads.
+    origin: tuple[str, Any]
     # The heads go on `axis` of this shape, which has 1 wherever tables are shared.
     shape: tuple[int, ...] = field(compare=False)
     axis: int = field(compare=False)
     is_true_rotation: bool = False
 
-    @functools.cached_property
-    def _constants(self) -> Pair:
-        is_first = first_of_pair(self.spec)
-        first, second = is_first * 1.0, ~is_first * 1.0
-        # These four put the full-width tables one selection away.
-        marks = [first] if self.is_true_rotation else [first, -second, second, first]
-        heads = np.pad(marks, [(0, 0), (0, self.spec.head_dim - self.spec.rotary_dim)])
-        others = [n for n in range(len(self.shape) - 1) if n != self.axis]
-        return mx.array(np.expand_dims(heads, others), mx.float32), mx.array(is_first)
+    def resized(self, call: Call, batch: int, seq: int) -> "Markers":
+        real = call.arrays[self.rotated[0]].shape
+        return replace(
+            self,
+            rows=(batch if self.rows[0] > 1 else 1, seq),
+            origin=(repr([*call.scalars()]), self.origin[1]),
+            shape=tuple(
+                n if own > 1 else 1 for n, own in zip(real, self.shape, strict=True)
+            ),
+        )
 
     def tables(self, function: Function, arrays: Sequence[Any]) -> Pair:
         """cos and sin, each `(batch or 1, seq, pairs or rotary_dim)`."""
-        heads, is_first = self._constants
+        heads, is_first = _marks(
+            self.spec, self.is_true_rotation, len(self.shape), self.axis
+        )
         marked = mx.broadcast_to(heads, mx.broadcast_shapes(heads.shape, self.shape))
         given = [marked if n in self.rotated else a for n, a in enumerate(arrays)]
         y = function(*given)[0].moveaxis(self.axis, 0)[..., : self.spec.rotary_dim]
@@ -104,16 +116,41 @@ class Markers:
         return cos, sin
 
 
+@functools.cache
+def _marks(spec: Spec, is_true_rotation: bool, rank: int, axis: int) -> Pair:
+    """The marked heads, and which columns are the first of their pair."""
+    is_first = first_of_pair(spec)
+    first, second = is_first * 1.0, ~is_first * 1.0
+    # These four put the full-width tables one selection away.
+    marks = [first] if is_true_rotation else [first, -second, second, first]
+    heads = np.pad(marks, [(0, 0), (0, spec.head_dim - spec.rotary_dim)])
+    others = [n for n in range(rank - 1) if n != axis]
+    return mx.array(np.expand_dims(heads, others), mx.float32), mx.array(is_first)
+
+
 @dataclass
 class _Entry:
     markers: Markers
-    sources: list[mx.array]
+    # None once the entry is spent.
+    sources: list[mx.array] | None
     tables: Pair | None
     is_reused: bool = False
 
+    def serves(self, sources: list[mx.array]) -> bool:
+        self.expire()
+        return self.sources is not None and all(
+            map(is_same_node, self.sources, sources)
+        )
+
+    def expire(self) -> None:
+        """Lazy tables will read their sources as stock would. Evaluated ones may be stale,
+        since a write through NumPy changes an array's values and leaves no trace."""
+        if self.sources and self.tables and is_evaluated(self.tables[0]):
+            self.sources = self.tables = None
+
 
 class _Recent(threading.local):
-    """A model gives all its layers the same tables, so they are worked out once."""
+    """A model gives all its layers the same tables, so they are worked out once a pass."""
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
@@ -128,10 +165,11 @@ def marked_tables(markers: Markers, call: Call, is_lone: bool) -> Pair | None:
     """None where working them out for one array would launch more than stock does."""
     sources = [a for n, a in enumerate(call.arrays) if n not in markers.rotated]
     alike = [entry for entry in _recent.entries if entry.markers == markers]
-    same = (e for e in alike if all(map(is_same_node, e.sources, sources)))
-    if entry := next(same, None):
+    if entry := next((entry for entry in alike if entry.serves(sources)), None):
         entry.is_reused = True
     else:
+        for old in _recent.entries:
+            old.expire()
         entry = _Entry(markers, [*map(copy.copy, sources)], None)
         _recent.entries = [entry, *_recent.entries[: _MAX_RECENT - 1]]
         if is_lone and alike and not alike[0].is_reused:

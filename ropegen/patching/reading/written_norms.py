@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-from ropegen.patching.reading.graphs import trace
+from ropegen.patching.reading.graphs import Graph, trace
+from ropegen.patching.reading.kinds import Kind, Shapes, find_kind
 from ropegen.patching.reading.sealing import Guard, Seal
 from ropegen.patching.refusal import LeftAlone
 from ropegen.patching.source import mentions
@@ -22,7 +23,7 @@ Deferred: TypeAlias = tuple[mx.array | None, NormForm] | None
 Waiting: TypeAlias = tuple[mx.array, Deferred]
 
 _SIZES = {"len", "ndim", "shape", "size"}
-_MAX_FORMS, _MAX_SHAPES = 8, 256
+_MAX_FORMS = 16
 _item: Any = dict.get
 
 
@@ -30,9 +31,8 @@ class WrittenOut:
     """Calls the layers of one class. One waits if it is pure, and shown to be an RMSNorm."""
 
     def __init__(self) -> None:
-        self._known: dict[Any, list[tuple[Guard, NormForm | None]]] = {}
-        # Code that never asks for a size does the same for every length.
-        self._asks_sizes = False
+        # Code that never asks for a size has no kind: it does the same for every shape.
+        self._known: dict[Any, list[tuple[Kind | None, Guard, NormForm | None]]] = {}
 
     def __call__(self, module: Module, x: mx.array) -> Waiting:
         if not (isinstance(x, mx.array) and (form := self.find(module, x))):
@@ -44,21 +44,17 @@ class WrittenOut:
         if len(shape) < 4 or (weight is not None and weight.shape != shape[-1:]):
             return None
         dtypes = x.dtype, x.dtype if weight is None else weight.dtype
-        kind = len(shape), shape[-1], dtypes, weight is None
-        known = self._known.get((kind, self._asks_sizes and shape), [])
-        for holds, form in known:
-            if holds(module):
+        key = len(shape), shape[-1], dtypes, weight is None
+        known = self._known.setdefault(key, [])
+        for kind, holds, form in known:
+            if (kind is None or kind.covers((shape,))) and holds(module):
                 return form
         if len(known) >= _MAX_FORMS:
             return None
         form, trial = None, _NormTrial(module, *dtypes)
         with contextlib.suppress(LeftAlone):
             form = trial.read_form(shape)
-        self._asks_sizes |= form is not None and trial.asks_sizes
-        if len(self._known) >= _MAX_SHAPES:
-            self._known.clear()
-        key = kind, self._asks_sizes and shape
-        self._known.setdefault(key, []).append((trial.seal.guard(), form))
+        known.append((trial.kind, trial.seal.guard(), form))
         return form
 
 
@@ -67,24 +63,27 @@ class _NormTrial:
         self._module, self._dtypes = module, (dtype, weight_dtype)
         self._parameters: dict[str, mx.array] = {}
         self.seal = Seal(parameters=self._parameters)
-
-    @property
-    def asks_sizes(self) -> bool:
-        return any(_SIZES & mentions(code) for code in self.seal.codes)
+        self.kind: Kind | None = None
 
     def read_form(self, shape: tuple[int, ...]) -> NormForm | None:
         """Its eps and what it adds to its weight, from among the numbers that it reads."""
         error = self._errors((3,) * (len(shape) - 1) + shape[-1:])
-        constants = [c for code in self.seal.codes for c in code.co_consts]
-        numbers = [
-            float(n) for n in self.seal.numbers + constants if type(n) in (int, float)
-        ]
+        numbers = [*map(float, self.seal.mentioned_numbers())]
         shifts = [0.0, *numbers] if "weight" in self._module else [0.0]
         forms = itertools.product([n for n in numbers if n > 0], shifts)
         best = min(forms, key=error, default=None)
         if best is None or not error(best) < 1:
             return None
-        return best if not self.asks_sizes or self._errors(shape)(best) < 1 else None
+        if not any(_SIZES & mentions(code) for code in self.seal.codes):
+            return best
+        self.kind = find_kind(
+            self._traced, (shape,), [0], self.seal.mentioned_numbers()
+        )
+        return best if self._errors(*self.kind.sample)(best) < 1 else None
+
+    def _traced(self, shapes: Shapes) -> Graph:
+        (shape,), dtypes = shapes, self._dtypes
+        return trace(self._call, [*map(mx.zeros, (shape, shape[-1:]), dtypes)])
 
     def _call(self, x: mx.array, weight: mx.array) -> list[mx.array]:
         self._parameters |= {"weight": weight} if "weight" in self._module else {}
@@ -106,7 +105,7 @@ class _NormTrial:
         weight = mx.random.normal(shape[-1:], key=mx.random.key(1)).astype(
             self._dtypes[1]
         )
-        (graph := trace(self._call, [x, weight])).check_smooth()
+        (graph := self._traced((shape,))).check_smooth()
         (y,), noise = self._call(x, weight), max(1e-5, 4 * graph.precision)
 
         def error(form: NormForm) -> float:
