@@ -2,6 +2,7 @@ import atexit
 import contextlib
 import os
 import sys
+from types import FunctionType, ModuleType
 
 import mlx.core as mx
 import pytest
@@ -11,7 +12,7 @@ from support import SPECS, render, running, slow
 
 from ropegen.cli import main
 from ropegen.emit.loader import scratch_package
-from ropegen.running import hooks
+from ropegen.running import hooks, models, prompt_caches
 from ropegen.running.session import Session, session
 from ropegen.verify.host.emulator import Host
 
@@ -26,6 +27,12 @@ def _the_default_device_stays():
     before = mx.default_device()
     yield
     assert mx.default_device() == before
+
+
+@pytest.fixture(autouse=True)
+def _fusing_wins_its_race(monkeypatch):
+    """A real timing may go either way, and most tests are about what gets fused."""
+    monkeypatch.setattr("ropegen.cache.slower_phases", lambda spec, **form: {})
 
 
 @pytest.fixture(scope="session")
@@ -71,18 +78,25 @@ def enable(monkeypatch):
     """`ropegen.enable`, undone after the test."""
     for name in hooks.MODULE_METHODS:
         monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
+    monkeypatch.setattr(mx, "save_safetensors", mx.save_safetensors)
     yield hooks.enable
     sys.meta_path[:] = [each for each in sys.meta_path if each is not hooks._Finder]
     atexit.unregister(hooks._say_last_words)
     hooks._unsettled.clear()
     vars(session).update(vars(Session()))
-    for module in filter(lambda m: type(m) is type(sys), list(sys.modules.values())):
-        for name in (*hooks.LOADERS, "load_config", "save_config"):
-            function = vars(module).get(name)
+    models._loaded.clear()
+    holders = [
+        module for module in list(sys.modules.values()) if type(module) is ModuleType
+    ]
+    holders += vars(sys.modules.get("mlx_lm.generate", sys)).values()
+    for holder in (*holders, *prompt_caches._classes):
+        is_holder = issubclass(type(holder), type | ModuleType)
+        for name, function in list(vars(holder).items()) if is_holder else ():
             while is_wrapper(function):
-                function = vars(module)[name] = function.__wrapped__
+                setattr(holder, name, function := function.__wrapped__)
 
 
 def is_wrapper(function):
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.startswith("ropegen.running")
+    names = function.__globals__ if type(function) is FunctionType else {}
+    is_ours = names.get("__name__", "").startswith("ropegen.running")
+    return is_ours and hasattr(function, "__wrapped__")

@@ -122,3 +122,23 @@ def snapshot(folder):
     """Every file under a folder, with its bytes."""
     paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
     return {path: path.is_file() and path.read_bytes() for path in paths}
+
+
+def cached_on_the_hub(model, files, folder, monkeypatch):
+    """Lays out a hub cache with these files, and goes offline. Returns the snapshot."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, commit = (
+        folder / "hub" / f"models--{model.replace('/', '--')}",
+        "c" * 40,
+    )
+    revision = repository / "snapshots" / commit
+    for part in (revision, repository / "refs", repository / "blobs"):
+        part.mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    for number, (name, data) in enumerate(files.items()):
+        (repository / f"blobs/{number}").write_bytes(data)
+        (revision / name).symlink_to(f"../../blobs/{number}")
+    return revision

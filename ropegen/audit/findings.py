@@ -216,16 +216,17 @@ def longrope_note(checkpoint: Checkpoint, factors: str) -> str:
         return ""
     trained = scaling.original_max_position_embeddings
     if factors == "short":
-        other = f"`ropegen run --max-len {2 * trained}` gives the long ones"
-        return (
-            f"LongRoPE's short factors, for up to {trained} tokens, are in use; {other}"
+        used, length, other = "short factors", 2 * trained, "the long ones"
+    else:
+        used = (
+            "long factors at every length"
+            if factors
+            else "factors by each text's length"
         )
-    used = (
-        "long factors at every length" if factors else "factors by each text's length"
-    )
+        length, other = trained, "the short ones, for texts of up to that many tokens"
     return (
-        f"the model takes LongRoPE's {used}; `ropegen run --max-len {trained}` keeps to "
-        "the short ones, for texts of up to that many tokens"
+        f"the model takes LongRoPE's {used}; under `ropegen run`, --max-len {length} "
+        f"gives it {other}"
     )
 
 

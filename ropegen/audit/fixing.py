@@ -28,7 +28,7 @@ def mended(audit: Audit) -> tuple[Keys, list[str]]:
     for remedy in audit.remedies.values():
         if (yarn := remedy.checkpoint.yarn) and not changed:
             raise InputError(
-                f"{source.label}: no keys can state {yarn}; use `ropegen run`"
+                f"{source.label}: no keys can state {yarn}, so only `ropegen run` can apply it"
             )
         flags = audit.flags_for(remedy.before.library)
         if changed and not reads_as(source.keys | keys, remedy.checkpoint, flags):

@@ -54,21 +54,29 @@ def cached_variant(
     *,
     source: Place = "offset",
     norm: bool = False,
+    has_kernel: bool = False,
 ) -> ModuleType:
     """The variant for `spec`, verified on this machine for calls with that `source`.
 
-    With `norm`, it is also verified with the norm. Raises VerificationError if the variant
-    cannot be built, and InputError if it cannot be kept.
+    With `norm`, it is also verified with the norm. `has_kernel` says that it would replace
+    a kernel of mlx-vlm's. Raises VerificationError if the variant cannot be built, and
+    InputError if it cannot be kept.
     """
-    return _load(entries.cache_folder(), _request(spec, backend, source, norm))[0]
+    request = _request(spec, backend, source, norm, has_kernel)
+    return _load(entries.cache_folder(), request)[0]
 
 
-def slower_phases(spec: Spec, *, source: Place, norm: bool) -> dict[str, float]:
+def slower_phases(
+    spec: Spec, *, source: Place, norm: bool, has_kernel: bool = False
+) -> dict[str, float]:
     """Our time over stock's, for "decode" and "prefill", where ours is clearly slower."""
-    return dict(_load(entries.cache_folder(), _request(spec, None, source, norm))[1])
+    request = _request(spec, None, source, norm, has_kernel)
+    return dict(_load(entries.cache_folder(), request)[1])
 
 
-def _request(spec: Spec, backend: str | None, source: Place, norm: bool) -> Request:
+def _request(
+    spec: Spec, backend: str | None, source: Place, norm: bool, has_kernel: bool
+) -> Request:
     backend = backend or best_backend()
     if backend not in get_args(Backend):
         raise ValueError(f"no backend {backend!r}; use mlx, cpu, metal or cuda")
@@ -77,7 +85,11 @@ def _request(spec: Spec, backend: str | None, source: Place, norm: bool) -> Requ
         columns = spec.model_dump(include={"head_dim", "rotary_dim", "layout"})
         spec = Spec(**columns, max_len=1024)
     device = mx.default_device().type.name
-    return Request(spec=spec, backend=backend, source=source, norm=norm, device=device)  # type: ignore[arg-type]
+    rival = getattr(sys.modules.get("mlx_vlm"), "__version__", "") if has_kernel else ""
+    form = {"source": source, "norm": norm, "mlx_vlm": rival}
+    return Request.model_validate(
+        {"spec": spec, "backend": backend, "device": device} | form
+    )
 
 
 @functools.cache

@@ -54,7 +54,8 @@ def _verified_files(request: Request) -> dict[str, str]:
     slower = {}
     if request.backend == best_backend():
         with scratch_package(files) as load:
-            slower = time_phases(load(VARIANT), spec, request.source, request.norm)
+            form = request.source, request.norm, bool(request.mlx_vlm)
+            slower = time_phases(load(VARIANT), spec, *form)
     return files | {entries.TIMING_FILE: json.dumps(slower)}
 
 

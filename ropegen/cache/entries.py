@@ -38,6 +38,8 @@ class Request(Table):
     source: Place
     norm: bool
     device: str
+    # The release of mlx-vlm whose own kernel it would replace, if it would.
+    mlx_vlm: str = ""
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump() | {"spec": self.spec.to_table()})
@@ -45,9 +47,11 @@ class Request(Table):
     def key(self) -> str:
         # A pass on the host's emulator says nothing of a GPU that shares the home folder.
         machine = [platform.machine(), mx.metal.is_available(), mx.cuda.is_available()]
+        # MLX picks the version of the Metal language by that of macOS.
+        system = platform.mac_ver()[0]
         chip = mx.device_info(getattr(mx, self.device)).get("device_name")
         versions = [mx.__version__, _source_digest()]  # type: ignore[attr-defined]
-        inputs = json.dumps([self.to_json(), machine, chip, versions])
+        inputs = json.dumps([self.to_json(), machine, system, chip, versions])
         return f"v{hashlib.sha256(inputs.encode()).hexdigest()[:24]}"
 
 

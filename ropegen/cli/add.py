@@ -67,7 +67,7 @@ if TYPE_CHECKING:
 @click.option(
     "--library",
     type=click.Choice(["mlx_lm", "mlx_vlm"]),
-    help="Read the file for this port.  [default: the first that builds it]",
+    help="Read the file for this port.  [default: the first that knows its type]",
 )
 def add(model: str, config_path: Path | None, name: str | None, **flags: Any) -> None:
     """Add a model's variants to the configuration.

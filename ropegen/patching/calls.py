@@ -183,7 +183,7 @@ def _fused(first: Held, calls: list[Held]) -> list[mx.array] | None:
     norms = [norm for held in calls for norm in held.norms]
     if (norms[0] and norms[0][1]) != (norms[-1] and norms[-1][1]):
         xs, norms = [*map(finish_norm, xs, norms)], [None, None]
-    form = Form(reading.source, len(xs) == 2, norms[0] is not None)
+    form = Form(reading.source, len(xs) == 2, norms[0] is not None, reading.has_kernel)
     tokens = xs[0].shape[reading.seq_axis]
     key: Any = first.name, id(reading.spec), form, tokens == 1
     if key not in notes.choices:

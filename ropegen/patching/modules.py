@@ -1,5 +1,8 @@
 """Walks a model's modules and their methods, and tells which seem to rotate."""
 
+import dis
+import functools
+import inspect
 import itertools
 import re
 from collections.abc import Iterator
@@ -9,7 +12,7 @@ from typing import Any, TypeGuard
 
 from mlx.nn.layers.base import Module
 
-from ropegen.patching.source import mentions, stock_function
+from ropegen.patching.source import mentions, stock_function, with_inner
 
 ROPE_NAME = re.compile(
     r"(?<![a-z])(m?rope|rot(?![a-z]))|Rope|RoPE|[Rr]otary|rotate(?!d)"
@@ -64,3 +67,27 @@ def methods(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
                 yield base, name, (method := stock_function(value))
                 if not {"super", name} <= mentions(method.__code__):
                     hidden.add(name)
+
+
+def is_only_read(place: Place) -> bool:
+    """Whether its holders name it only to look at a setting, as in `self.rope.base`."""
+    name = place.path.rpartition(".")[2]
+    uses = {use for holder in place.holders for use in _uses(type(holder), name)}
+    return bool(uses) and all(
+        use and not callable(getattr(place.module, use, None)) for use in uses
+    )
+
+
+@functools.cache
+def _uses(cls: type, name: str) -> set[str | None]:
+    """The attributes that its methods take of `.name`, and None for any other use."""
+    codes = (
+        c for *_, m in methods(cls) for c in with_inner(inspect.unwrap(m).__code__)
+    )
+    return {
+        after.argval if after.opname == "LOAD_ATTR" else None
+        for code in codes
+        if name in code.co_names
+        for step, after in itertools.pairwise(dis.get_instructions(code))
+        if step.argval == name and step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    }

@@ -26,6 +26,8 @@ class Form(NamedTuple):
     source: Place
     is_pair: bool
     has_norm: bool
+    # Whether the stock code is a kernel of mlx-vlm's.
+    has_kernel: bool = False
 
     @property
     def name(self) -> str:
@@ -70,7 +72,7 @@ class Notes:
         """`own` is the variant of a module that is itself generated code."""
         if own is None:
             return self.chooser.choose(
-                spec, form.source, form.has_norm or self.has_norms
+                spec, form.source, form.has_norm or self.has_norms, form.has_kernel
             )
         backend = self.chooser.backend
         return Choice(own, backend if backend in own.BACKENDS else None, {})

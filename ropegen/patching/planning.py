@@ -12,6 +12,7 @@ from ropegen.patching.modules import (
     ROPE_NAME,
     Place,
     is_module,
+    is_only_read,
     is_rope,
     methods,
     places,
@@ -35,6 +36,7 @@ from ropegen.patching.variants import Chooser
 
 _ATTENTION_NAME = re.compile("Attention|Attn|MLA")
 _NO_CALL = "none of its calls hands q or k to a RoPE module or to a helper"
+_ONLY_READ = "the model reads its settings, and never calls it"
 
 
 class Planner:
@@ -94,6 +96,13 @@ class Planner:
     def _finish_rope(self, place: Place) -> None:
         """After the blocks, so that a module shares the variant that has their norms."""
         entry = self.entries[id(place.module)]
+        if (
+            entry.notes
+            and entry.notes.rope
+            and not entry.callers
+            and is_only_read(place)
+        ):
+            entry.notes, entry.callees[""] = None, Callee(LeftAlone(_ONLY_READ))
         if entry.notes and entry.notes.rope:
             entry.notes.has_norms = any(
                 c.notes and c.notes.has_norms for c, _ in entry.callers
@@ -176,6 +185,8 @@ class Planner:
             callee = _expect(notes, inner.notes.rope, place.module, form)
         elif inner and "" in inner.callees:
             callee = Callee(inner.callees[""].outcome)
+        elif site.launches_a_kernel:
+            callee = Callee(LeftAlone("it launches a kernel of its own"))
         else:
             callee = Callee(self._given_fit(place) or form.name, is_pending=True)
         callee.norms, callee.module = norms, inner

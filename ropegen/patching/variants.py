@@ -43,21 +43,19 @@ class Chooser:
         names = [variant.__name__ for variant in self.given]
         return _by_names, (names, self.backend, self._earlier)
 
-    def choose(self, spec: Spec, source: Place, norm: bool) -> Choice:
+    def choose(self, spec: Spec, source: Place, norm: bool, has_kernel: bool) -> Choice:
         """Raises LeftAlone, or the cache's errors."""
         if not self.given:
-            variant = cache.cached_variant(spec, self.backend, source=source, norm=norm)
-            is_pinned = self.backend is not None
-            slower = (
-                {} if is_pinned else cache.slower_phases(spec, source=source, norm=norm)
-            )
+            form: Any = {"source": source, "norm": norm, "has_kernel": has_kernel}
+            variant = cache.cached_variant(spec, self.backend, **form)
+            slower = {} if self.backend else cache.slower_phases(spec, **form)
             return Choice(variant, self.backend, slower)
         try:
             return Choice(self._best_match(spec, source), self.backend, {})
         except LeftAlone:
             if self._earlier is None:
                 raise
-            return self._earlier.choose(spec, source, norm)
+            return self._earlier.choose(spec, source, norm, has_kernel)
 
     def _best_match(self, wanted: Spec, source: Place) -> Any:
         alike = [v for v, spec in self.given.items() if _agrees(spec, wanted, source)]

@@ -70,6 +70,12 @@ def build(library: str, keys: dict[str, Any]) -> tuple[Any, Any]:
         raise NotBuilt(f"{title(library)} cannot load it: {describe(error)}") from None
 
 
+def knows(library: str, keys: dict[str, Any]) -> bool:
+    with contextlib.suppress(UnknownType):
+        return bool(_code(library.partition(":")[0], keys))
+    return False
+
+
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 

@@ -99,7 +99,12 @@ def test_whatever_went_into_an_entry_is_in_its_key(entry, no_builds, monkeypatch
     for spec, backend in [(SPEC, "metal"), (Spec(head_dim=16, max_len=64), "mlx")]:
         with pytest.raises(Missed):
             cached_variant(spec, backend)
-    for upgrade in [(mx, "__version__", "9.0"), (entries, "_source_digest", str)]:
+    newer_macos = entries.platform, "mac_ver", lambda: ("99.0", (), "")
+    for upgrade in [
+        (mx, "__version__", "9.0"),
+        (entries, "_source_digest", str),
+        newer_macos,
+    ]:
         with monkeypatch.context() as patch, pytest.raises(Missed):
             patch.setattr(*upgrade)
             cache._load.cache_clear()

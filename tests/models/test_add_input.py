@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from adding import LLAMA, added, refusal, run_add, variants_in
+from support import cached_on_the_hub
 
 
 @pytest.mark.parametrize(
@@ -99,3 +100,14 @@ def test_in_a_bare_offline_environment(absent, model, status, said, tmp_path):
     assert result.returncode == status, result.stderr
     assert said in result.stdout + result.stderr
     assert len(result.stderr.splitlines()) == bool(status)
+
+
+@pytest.mark.parametrize("file", ["params.json", "adapter_config.json"])
+def test_offline_a_cached_repository_needs_no_config_json(file, tmp_path, monkeypatch):
+    keys = {"model": "me/base"} if "adapter" in file else LLAMA
+    base = {"config.json": json.dumps(LLAMA).encode()}
+    cached_on_the_hub("me/base", base, tmp_path, monkeypatch)
+    cached_on_the_hub("me/m", {file: json.dumps(keys).encode()}, tmp_path, monkeypatch)
+    result = run_add("me/m", "--config", tmp_path / "pyproject.toml")
+    assert result.exit_code == 0, result.output
+    assert variants_in(tmp_path)["m"].base == 50000

@@ -131,8 +131,32 @@ def test_a_type_that_only_mlx_vlm_knows(tmp_path):
     assert (spec.head_dim, spec.rotary_dim, spec.base) == (16, 4, 50000)
 
 
+def test_mrope_on_part_of_a_head_keeps_the_heads_width(tmp_path):
+    pytest.importorskip("mlx_vlm.models.decider2")
+    block = {
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    }
+    keys = model("decider2", head_dim=64, rope_theta=None, rope_parameters=block)
+    keys |= {f"linear_{part}_head_dim": 32 for part in ("key", "value")}
+    keys |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+    keys |= {"linear_conv_kernel_dim": 4, "full_attention_interval": 2}
+    block["rope_type"] = "default"
+    spec = added(tmp_path, keys)["m"]
+    assert (spec.head_dim, spec.rotary_dim, spec.sections) == (64, 16, (3, 3, 2))
+
+
+def test_a_key_that_only_another_port_reads_changes_nothing(tmp_path):
+    pytest.importorskip("mlx_vlm.models.gemma3_text")
+    keys = model("gemma3_text", head_dim=16, sliding_window_pattern=2)
+    keys |= {"rope_local_base_freq": 50000, "rope_traditional": True}
+    for flags, layout in [([], "half"), (["--library", "mlx_vlm"], "interleaved")]:
+        assert added(tmp_path, keys, *flags)["m"].layout == layout
+
+
 def test_ports_that_read_a_key_differently(tmp_path, monkeypatch):
-    language = pytest.importorskip("mlx_vlm.models.qwen2_moe.language")
+    language = pytest.importorskip("mlx_vlm.models.internlm2.language")
     init = language.Attention.__init__
 
     def reads_it_as_a_width(self, args):
@@ -140,7 +164,7 @@ def test_ports_that_read_a_key_differently(tmp_path, monkeypatch):
         self.rope = nn.RoPE(8 if args.rope_traditional else 16, base=args.rope_theta)
 
     monkeypatch.setattr(language.Attention, "__init__", reads_it_as_a_width)
-    keys = model("qwen2_moe", rope_traditional=True)
+    keys = model("internlm2", rope_traditional=True)
     message = refusal(tmp_path, keys)
     assert "layout interleaved" in message
     assert "rotary_dim 8" in message

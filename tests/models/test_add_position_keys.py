@@ -36,6 +36,11 @@ IN_AN_UNKNOWN_TYPE = {
         LLAMA | keys | {"model_type": "homemade"},
         ["--model-type", "mistral"],
     ),
+    # transformers knows the name, but its code for it has no RoPE.
+    "retyped from a known name": lambda keys: (
+        LLAMA | keys | {"model_type": "mpt"},
+        ["--model-type", "llama"],
+    ),
 }
 PLACES = IN_A_LLAMA | IN_AN_UNKNOWN_TYPE
 # Keys that no code for a Llama reads, and what they usually mean.
@@ -79,6 +84,11 @@ def table(**changes):
             },
             {"base": 70, "scaling": YARN, "max_len": 2048},
         ),
+        (
+            {"rope_scaling": LINEAR, "rope_parameters": YARN | {"beta_fast": 9}},
+            {"scaling": LINEAR, "max_len": 1024},
+        ),
+        ({"rope_scaling": {"rope_type": "default"}, "rope_parameters": YARN}, {}),
         ({"use_mrope": False, "alibi": False, "rotary_scaling_factor": 1.0}, {}),
     ],
 )
@@ -180,7 +190,6 @@ def test_rival_keys_are_refused_with_a_flag_for_each(keys, first, second, tmp_pa
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"rope_scaling": LINEAR, "rope_parameters": YARN}, "rope_scaling.rope_type"),
         ({"rope_scaling": LINEAR | {"type": "dynamic"}}, "rope_scaling.type"),
         ({"rope_traditional": "yes"}, "rope_traditional"),
         ({"model_type": "phi", "partial_rotary_factor": 0}, "no RoPE"),
@@ -395,3 +404,27 @@ def test_an_adapter_is_read_through_its_base_model(adapter, base, tmp_path):
         assert base in result.output
     else:
         assert variants_in(tmp_path)["lora"].base == base
+
+
+@pytest.mark.parametrize("named", ["qwen3", "gemma", "deepseek_v3"])
+def test_a_stand_in_lends_no_width_of_its_own(named, tmp_path):
+    keys = LLAMA | {"model_type": "homemade", "rotary_dim": 4}
+    spec = added(tmp_path, keys, "--model-type", named)["m"]
+    assert (spec.head_dim, spec.rotary_dim) == (16, 4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", None])
+def test_metas_keys_leave_the_layout_open(model_type, tmp_path):
+    keys = {"model_type": model_type, "dim": 64, "n_heads": 4, "rope_theta": 50000}
+    flags = ["--max-len", 512, *["--model-type", "llama"] * (not model_type)]
+    assert "--layout interleaved" in refusal(tmp_path, keys, *flags)
+    flags += ["--layout", "interleaved"]
+    assert "use_scaled_rope" in refusal(
+        tmp_path, keys | {"use_scaled_rope": True}, *flags
+    )
+    assert added(tmp_path, keys, *flags)["m"].to_table() == table(layout="interleaved")
+
+
+def test_metas_keys_beside_transformers_are_leftovers(tmp_path):
+    keys = LLAMA | {"dim": 64, "n_heads": 4}
+    assert added(tmp_path, keys)["m"].to_table() == table()

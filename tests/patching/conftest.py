@@ -34,7 +34,6 @@ def unverified_variant():
 def quick_variants(unverified_variant, monkeypatch):
     """Leaves out the cache and the C++ compiler, which take seconds for each variant."""
     monkeypatch.setattr("ropegen.cache.cached_variant", unverified_variant)
-    monkeypatch.setattr("ropegen.cache.slower_phases", lambda spec, **form: {})
     mx.disable_compile()
     yield
     mx.enable_compile()

@@ -45,6 +45,13 @@ def double_frequencies(model):
     first(model).rope._freqs *= 2
 
 
+class Centring(nn.Module):
+    """No RMSNorm. On a CPU, `nn.LayerNorm`'s operations would be counted as one."""
+
+    def __call__(self, x):
+        return x - x.mean(-1, keepdims=True)
+
+
 def setting(path, value):
     def change_model(model):
         *owners, name = path.split(".")
@@ -64,7 +71,7 @@ CHANGES = {
     "shard": (lambda model: model.shard(), 3, 0),
     "freeze": (lambda model: model.freeze().unfreeze().train(), 3, 0),
     "another eps": (setting("q_norm.eps", 0.5), 3, 2),
-    "another norm": (setting("k_norm", nn.LayerNorm(16)), 3, 1),
+    "another norm": (setting("k_norm", Centring()), 3, 1),
     "a function for a norm": (setting("k_norm", lambda x: -x), 3, 1),
     "another rope": (setting("rope", nn.RoPE(8)), 2, 2),
     "a function for a rope": (setting("rope", lambda x, offset=0: -x), 2, 2),
@@ -87,7 +94,7 @@ def test_a_change_after_patching(name):
     counts = operations(on_metal, TOKENS)
     # Two norms in each layer, and the last one, are not attention's.
     assert counts["CustomKernel"] == launches
-    assert counts["RMSNorm"] - 7 == norms + (name == "another norm")
+    assert counts["RMSNorm"] - 7 == norms
 
 
 @pytest.mark.parametrize("part", [None, "rope", "q_norm"])

@@ -388,3 +388,30 @@ def test_norms_of_one_class_are_told_apart_by_their_private_arrays():
     stock.k_norm.__class__ = type(stock.q_norm)
     stock.q_norm._gain, stock.k_norm._gain = mx.ones(16), mx.arange(16.0)
     check(stock, PAIR)
+
+
+def qk_norm_rope(qk, *, base):
+    """As Muse Spark's. Its kernel does all the work, and takes only the module's base."""
+    return list(KERNEL(inputs=[qk, base], output_shapes=[qk.shape] * 2))
+
+
+KERNEL = lambda inputs, output_shapes: [inputs[0] * inputs[1]] * 2
+
+
+class OwnKernel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rope = nn.RoPE(16, base=500.0)
+
+    def __call__(self, qk):
+        queries, keys = qk_norm_rope(qk, base=self.rope.base)
+        return queries + keys
+
+
+def test_a_block_with_a_kernel_of_its_own_is_never_called_fused():
+    report = ropegen.patch(block := OwnKernel())
+    for _ in range(2):
+        assert not (report.fused or report.swapped)
+        assert "never calls it" in report.skipped["rope"]
+        assert "a kernel of its own" in report.unfused[""]
+        block(draw(1, 2, 3, 16))

@@ -12,6 +12,8 @@ from patching_support import change, counting, operations, patched, pinned
 from support import draw
 
 import ropegen
+from ropegen.bench import phases
+from ropegen.config.spec import Spec
 
 pytest.importorskip("mlx_vlm")
 pytestmark = pytest.mark.usefixtures("quick_variants")
@@ -36,11 +38,11 @@ def as_on_a_mac(monkeypatch):
             *arrays[:4], **options, mrope_section=sections
         )
 
-    def switch(kernel=rope_utils._mrope_apply):
+    def switch(has_metal=True, kernel=rope_utils._mrope_apply):
         def by_positions(dim, rank, pairing):
             return lambda *arrays: kernel(*arrays, pairing)
 
-        monkeypatch.setattr(rope_utils, "_HAS_METAL", True)
+        monkeypatch.setattr(rope_utils, "_HAS_METAL", has_metal)
         monkeypatch.setattr(rope_utils, "_compiled_mrope_apply", by_positions)
         monkeypatch.setattr(rope_utils, "_compiled_rotary_apply", by_tables)
 
@@ -52,8 +54,7 @@ def as_on_a_mac(monkeypatch):
 def test_both_towers_take_one_launch_a_layer(
     model_type, norms, has_kernel, as_on_a_mac
 ):
-    if has_kernel:
-        as_on_a_mac()
+    as_on_a_mac(has_kernel)
     stock = tiny.tiny_vlm(model_type)
     model, report = patched(stock)
     for outputs in (tiny.text_logits, tiny.image_logits):
@@ -76,7 +77,7 @@ def test_both_towers_take_one_launch_a_layer(
 
 
 def test_a_kernel_that_differs_from_the_portable_code_is_kept(as_on_a_mac):
-    as_on_a_mac(lambda q, k, *_: (q, k))
+    as_on_a_mac(kernel=lambda q, k, *_: (q, k))
     model, report = patched(stock := tiny.tiny_vlm("qwen2_5_vl"))
     assert change(tiny.text_logits(model), tiny.text_logits(stock)) == 0
     assert any("its kernel and its portable" in why for why in report.unfused.values())
@@ -195,8 +196,7 @@ def check_type(model_type, calls):
 @pytest.mark.sweep
 @pytest.mark.parametrize("has_metal", [False, True])
 def test_every_type(has_metal, as_on_a_mac, unverified_variant, monkeypatch):
-    if has_metal:
-        as_on_a_mac()
+    as_on_a_mac(has_metal)
     variants = counting(unverified_variant, calls := [])
     monkeypatch.setattr("ropegen.cache.cached_variant", variants)
     # Stock phi3small writes past the end of its logits.
@@ -207,3 +207,44 @@ def test_every_type(has_metal, as_on_a_mac, unverified_variant, monkeypatch):
         print(part, len(fused), "of", len(results))
         assert fused == pinned(f"mlx-vlm {part}")
     print(f"{max(moved for _, moved in results.values()):.0e}")
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_the_race_is_told_of_mlx_vlms_kernel(has_kernel, as_on_a_mac, monkeypatch):
+    as_on_a_mac(has_kernel)
+    told = set()
+    monkeypatch.setattr(
+        "ropegen.cache.slower_phases",
+        lambda spec, **form: told.add(form["has_kernel"]) or {},
+    )
+    tiny.text_logits(patched(tiny.tiny_vlm("qwen2_5_vl"))[0])
+    assert told == {has_kernel}
+    request = ropegen.cache._request(
+        Spec(head_dim=2, max_len=1), None, "tables", False, has_kernel
+    )
+    assert bool(request.mlx_vlm) == has_kernel
+
+
+@pytest.mark.parametrize("layout", ["half", "interleaved"])
+@pytest.mark.parametrize("source", ["positions", "tables"])
+def test_the_race_runs_mlx_vlms_kernel(
+    source, layout, as_on_a_mac, unverified_variant, monkeypatch
+):
+    as_on_a_mac()
+    name = (
+        "_compiled_mrope_apply" if source == "positions" else "_compiled_rotary_apply"
+    )
+    compiled, pairings = getattr(rope_utils, name), []
+
+    def noting(*settings):
+        return lambda *arrays: pairings.append(settings) or compiled(*settings)(*arrays)
+
+    monkeypatch.setattr(rope_utils, name, noting)
+    monkeypatch.setattr(phases, "SECONDS_PER_PHASE", 0)
+    spec = Spec(
+        head_dim=64, rotary_dim=32, max_len=9, layout=layout, sections=(8, 4, 4)
+    )
+    phases.time_phases(
+        unverified_variant(spec, None), spec, source, False, has_kernel=True
+    )
+    assert len(pairings) > 4 and ("half_split" in pairings[0]) == (layout == "half")

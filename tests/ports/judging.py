@@ -68,7 +68,7 @@ def _lay_out_as_converted(file):
     mx.save_safetensors(file, weights)
 
 
-def port_logits(library, folder):
+def port_logits(library, folder, vocabulary=100):
     """None if the library cannot load the folder. A vision tower's weights need not fit."""
     utils = importlib.import_module(f"{library}.utils")
     try:
@@ -76,9 +76,10 @@ def port_logits(library, folder):
     except Exception as failure:  # noqa: BLE001 (each port fails in its own way)
         print(f"{library} raised {failure!r:.300}", file=sys.stderr)
         return None
+    tokens = mx.array(TOKENS % vocabulary)
     if library == "mlx_lm":
-        return np.array(loaded[0](mx.array(TOKENS)))
-    return np.array(loaded.language_model(mx.array(TOKENS)).logits)
+        return np.array(loaded[0](tokens))
+    return np.array(loaded.language_model(tokens).logits)
 
 
 def error(logits, reference):

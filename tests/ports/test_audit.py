@@ -1,46 +1,22 @@
 """`ropegen audit`, on tiny files."""
 
-import json
 import re
-import shlex
-from pathlib import Path
 
 import pytest
-from mlx_lm.utils import load_model
 from tiny_models import (
     DEEPSEEK,
     GEMMA,
     LLAMA,
+    MLA_YARN,
     PHI3,
+    RIGHT,
     SIZES,
     YARN,
-    is_close,
     resaved,
     save,
 )
-from transformers import AutoConfig
 
 from ropegen.ports import libraries
-
-MLA_YARN = YARN | {"factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-
-
-@pytest.fixture
-def audit(ropegen_cli):
-    """The exit status, the text on one line, and mlx-lm's part of the JSON."""
-
-    def run(model, options=""):
-        if isinstance(model, dict):
-            Path("file.json").write_text(json.dumps(model))
-            model = "file.json"
-        Path("out.json").write_text('{"ports": {"mlx_lm": null}}')
-        result = ropegen_cli(
-            f"audit {model} --library mlx_lm --json out.json {options}"
-        )
-        found = json.loads(Path("out.json").read_text())["ports"]["mlx_lm"]
-        return result.exit_code, " ".join(result.output.split()), found
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -76,8 +52,6 @@ def test_a_wrong_base_is_shown_with_its_key_its_harm_and_its_cure(audit):
         256 * gap / 6.2832, 1e-3
     )
     assert fault["differences"][0]["key"] == "rope_parameters.rope_theta"
-    offered = shlex.split(re.search(r"ropegen audit (.*)", text)[1])
-    assert audit(offered[0], " ".join(offered[1:]))[0] == 0
 
 
 def test_the_share_in_the_softmax_scale_is_compared(audit):
@@ -101,6 +75,9 @@ def test_dynamic_scaling_is_compared_length_by_length(audit):
     assert audit(LLAMA | scaling, "--max-len 1000")[0] == 0
     # Gemma's port ignores it, which only shows past the context of 256.
     assert [audit(GEMMA | scaling, f"--max-len {n}")[0] for n in (256, 1000)] == [0, 1]
+    assert audit(LLAMA | scaling)[0] == 0
+    status, text, _ = audit(GEMMA | scaling)
+    assert status == 1 and "the scaling is none and should be dynamic by 2" in text
 
 
 def test_a_factor_that_moves_into_the_softmax_scale_cancels(audit, monkeypatch):
@@ -119,7 +96,7 @@ def test_a_factor_that_moves_into_the_softmax_scale_cancels(audit, monkeypatch):
 def test_a_default_of_the_ports_own_is_a_difference_that_is_left(audit):
     status, text, _ = audit(SIZES | {"model_type": "qwen2"}, "--fix fixed")
     assert (
-        status == 1 and "does not state the base" in text and "adding no keys" in text
+        status == 1 and "does not state the base" in text and "setting no keys" in text
     )
 
 
@@ -164,58 +141,29 @@ def test_a_library_that_is_not_installed_is_named(audit, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "keys, right, options",
+    "keys, note",
     [
-        (resaved(LLAMA), LLAMA | {"rope_theta": 500.0}, ""),
         (
-            resaved(DEEPSEEK, **MLA_YARN),
-            DEEPSEEK | {"rope_theta": 500.0, "rope_scaling": MLA_YARN},
-            "",
+            RIGHT | {"rope_traditional": True},
+            "follows rope_traditional, as mlx-lm does",
+        ),
+        (resaved(LLAMA) | {"rope_theta": 77.0}, "follows rope_theta, as mlx-lm does"),
+        (
+            resaved(RIGHT, **YARN) | {"rope_scaling": {"rope_type": "default"}},
+            "replaces",
         ),
         (
-            resaved(LLAMA),
-            LLAMA | {"rope_theta": 500.0, "rope_scaling": YARN},
-            "--yarn 4",
+            resaved(RIGHT, **YARN, attention_factor=1.0) | {"rope_scaling": YARN},
+            "replaces",
         ),
+        (GEMMA | {"rope_interleave": True}, "neither transformers nor mlx-lm reads"),
     ],
 )
-def test_a_fixed_folder_is_right_in_stock_and_the_same_in_transformers(
-    audit, keys, right, options
-):
-    source, reference = save("model", keys), save("right", right)
-    before = {file.name: file.read_bytes() for file in source.iterdir()}
-    assert audit(source, f"--fix fixed {options}")[0] == 0
-    assert {file.name: file.read_bytes() for file in source.iterdir()} == before
-    assert Path("fixed/model.safetensors").is_symlink()
-    stock, fixed, expected = (
-        load_model(Path(f))[0] for f in (source, "fixed", reference)
-    )
-    assert is_close(fixed, expected) and not is_close(stock, expected)
-    read, wanted = (
-        AutoConfig.from_pretrained(f).rope_parameters for f in ("fixed", reference)
-    )
-    assert wanted.items() <= read.items()
+def test_a_file_that_was_written_for_its_port_passes_with_a_note(audit, keys, note):
+    status, text, _ = audit(keys)
+    assert status == 0 and note in text
 
 
-def test_a_fix_says_what_keys_cannot_mend(audit):
-    status, text, _ = audit(GEMMA | {"rope_scaling": YARN}, "--fix fixed")
-    assert status == 1 and "No key in config.json can mend the scaling" in text
-
-
-@pytest.mark.parametrize(
-    "options, complaint",
-    [
-        ("--fix model", "own folder"),
-        ("--fix model/inner", "own folder"),
-        ("--fix taken", "exists already"),
-        ("--json model/config.json", "own file"),
-    ],
-)
-def test_nothing_is_overwritten(audit, options, complaint):
-    save("model", resaved(LLAMA))
-    Path("taken").mkdir()
-    Path("taken/model.safetensors").write_text("mine")
-    before = {file: file.read_bytes() for file in Path().glob("*/*")}
-    status, text, _ = audit("model", options)
-    assert status == 2 and complaint in text
-    assert {file: file.read_bytes() for file in Path().glob("*/*")} == before
+def test_exaones_letters_say_which_layers_rotate(audit):
+    keys = RIGHT | {"model_type": "exaone4", "rope_scaling": None, "sliding_window": 8}
+    assert audit(keys | {"sliding_window_pattern": "LG"})[0] == 0

@@ -1,6 +1,8 @@
 """`ropegen.enable` corrects what a port gets wrong, and leaves the rest as it is."""
 
+import copy
 import json
+import re
 from pathlib import Path
 
 import mlx.core as mx
@@ -10,9 +12,11 @@ from mlx import nn
 from mlx_lm.utils import load_model
 from tiny_models import (
     DEEPSEEK,
+    DYNAMIC,
     GEMMA,
     LLAMA,
     PHI3,
+    RIGHT,
     SIZES,
     YARN,
     is_close,
@@ -20,29 +24,14 @@ from tiny_models import (
     save,
 )
 
+import ropegen
 from ropegen.errors import VerificationError
 from ropegen.ports.libraries import build
 from ropegen.running import hooks
 
-RIGHT = LLAMA | {"rope_theta": 500.0}
 # Its port refuses every scaling but a linear one.
 STRICT = SIZES | {"model_type": "nemotron", "rope_theta": 500.0}
 STRICT |= {"hidden_act": "relu2", "norm_eps": 1e-5, "partial_rotary_factor": 1.0}
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folders(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("ROPEGEN_CACHE", str(tmp_path_factory.getbasetemp() / "run"))
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def said(capsys):
-    def lines():
-        errors = capsys.readouterr().err.splitlines()
-        return [line for line in errors if line.startswith("ropegen: ")]
-
-    return lines
 
 
 def with_ports_own_yarn(folder, keys):
@@ -132,7 +121,7 @@ def test_max_len_picks_longropes_factors(enable):
         (RIGHT, None, "nothing was corrected"),
         (SIZES | {"model_type": "qwen2"}, None, "does not state the base"),
         (resaved(LLAMA, rope_type="nonesuch"), None, "did not correct the rotation"),
-        (resaved(LLAMA), {"rope_theta": 77.0}, "did not correct the rotation"),
+        (resaved(LLAMA), {"rope_theta": 77.0}, "nothing was corrected"),
     ],
     ids=["right", "unstated", "unreadable", "the program's own choice"],
 )
@@ -168,13 +157,14 @@ def test_the_added_keys_are_saved(enable, said):
 
 @pytest.mark.parametrize("method", hooks.MODULE_METHODS)
 def test_a_programs_own_model_is_patched_once(enable, said, monkeypatch, method):
-    from ropegen.patching.patch import patch
+    from ropegen.patching.patch import patch_unpinned
 
     model, patched = build("mlx_lm", RIGHT)[0], []
     weights = nn.utils.tree_flatten(model.parameters())
     arguments = {"update": [model.parameters()], "load_weights": [weights]}
     monkeypatch.setattr(
-        "ropegen.patching.patch.patch", lambda m: patched.append(m) or patch(m)
+        "ropegen.patching.patch.patch_unpinned",
+        lambda m: patched.append(m) or patch_unpinned(m),
     )
     enable()
     getattr(model, method)(*arguments.get(method, []))
@@ -184,3 +174,94 @@ def test_a_programs_own_model_is_patched_once(enable, said, monkeypatch, method)
         for module in (model, model.layers[0], plain):
             module.update({})
     assert len(patched) == 2 and not said()
+
+
+def test_the_line_names_longropes_factors(enable, said):
+    folder = save("model", PHI3)
+    for max_len, remark in [
+        (None, "long factors.*--max-len 1024"),
+        (30, "short.*--max-len"),
+    ]:
+        enable(fuse=False, max_len=max_len)
+        load_model(folder)
+        assert re.search(remark, said()[0])
+
+
+def test_the_flag_and_the_file_each_get_their_own_credit(enable, said):
+    folder = save("model", resaved(LLAMA))
+    enable(fuse=False, yarn=4)
+    load_model(folder)
+    by_file, by_flag = said()[0].split("; ")
+    assert by_file.endswith("the base from 10000 to 500, as config.json says")
+    assert "yarn by 4" in by_flag and by_flag.endswith("as --yarn says")
+
+
+@pytest.mark.parametrize("port", [LLAMA, GEMMA], ids=["by keys", "by a module"])
+def test_a_dynamic_scaling_follows_each_texts_length(enable, port):
+    def at_base(base):
+        return load_model(save(f"{base}", short | {"rope_theta": base}))[0]
+
+    short = port | {"max_position_embeddings": 16, "rope_theta": 500.0}
+    # At 40 tokens, the growth is 1 + 4 * (40 - 16) / 16.
+    unscaled, grown = at_base(500.0), at_base(500 * 7 ** (16 / 14))
+    folder = save("model", resaved(short, **DYNAMIC))
+    enable(fuse=False)
+    model, tokens = load_model(folder)[0], mx.arange(16)[None]
+    assert is_close(model, grown) and not is_close(model, unscaled)
+    assert mx.allclose(model(tokens), unscaled(tokens), atol=2e-5)
+    x, rope = mx.ones((2, 1, 1, 16)), model.layers[0].self_attn.rope
+    apart = mx.concatenate([rope(x[:1], 3), rope(x[:1], 39)])
+    assert mx.allclose(rope(x, mx.array([3, 39])), apart)
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    "file, chosen, right",
+    [
+        (resaved(LLAMA, **YARN), {"rope_scaling": None}, {}),
+        (resaved(LLAMA, **YARN), {"rope_scaling": {"rope_type": "default"}}, {}),
+        (resaved(LLAMA, **YARN), {"rope_scaling": LINEAR}, {"rope_scaling": LINEAR}),
+        (resaved(GEMMA, **YARN), {"rope_scaling": None}, {}),
+        (resaved(LLAMA), {"rope_traditional": True}, {"rope_traditional": True}),
+        (
+            resaved(LLAMA, **YARN),
+            {"rope_theta": 10000.0},
+            {"rope_theta": 10000.0, "rope_scaling": YARN},
+        ),
+    ],
+)
+def test_the_programs_values_stand_and_the_rest_is_corrected(
+    enable, file, chosen, right
+):
+    right = load_model(
+        save("right", RIGHT | {"model_type": file["model_type"]} | right)
+    )[0]
+    folder = save("model", file)
+    enable(fuse=False)
+    assert is_close(load_model(folder, model_config=chosen)[0], right)
+
+
+@pytest.mark.parametrize("part", ["model", "a layer", "a copy", "after run"])
+def test_the_programs_own_patch_stands(enable, part, tmp_path):
+    model = build("mlx_lm", RIGHT | {"num_hidden_layers": 1})[0]
+    enable()
+    if part == "after run":
+        model.eval()
+    ropegen.patch(model.layers[0] if part == "a layer" else model, backend="mlx")
+    model = copy.deepcopy(model) if part == "a copy" else model
+    mx.eval(model.layers[0].parameters(), model.parameters())
+    # Only the `mlx` backend can be exported.
+    mx.export_function(
+        file := "model.mlxfn", lambda x: model(x), tokens := mx.array([[1, 2]])
+    )
+    assert mx.allclose(mx.import_function(file)(tokens)[0], model(tokens), atol=1e-5)
+
+
+def test_a_model_that_is_only_fused_is_not_said_to_be_right(enable, said):
+    folder = save("model", RIGHT)
+    for correct in (True, False):
+        enable(correct=correct)
+        load_model(folder)
+        assert ("not compared with its config.json" in said()[0]) != correct

@@ -1,15 +1,9 @@
 """`ropegen run` patches each model that a program loads, and changes no result."""
 
-import contextlib
-import json
 import re
 import shutil
-import signal
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,10 +11,17 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from serving import serving
 
 from ropegen.cache import best_backend
 
-RUN = [sys.executable, "-m", "ropegen", "run"]
+# A real timing may go either way, and these tests are about what gets fused.
+WINNING = """\
+import ropegen.cache, ropegen.cli
+ropegen.cache.slower_phases = lambda spec, **form: {}
+ropegen.cli.main()
+"""
+RUN = [sys.executable, "-c", WINNING, "run"]
 STOCK = [sys.executable, "-m", "mlx_lm"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -73,12 +74,6 @@ mlx_lm.utils.load_model(Path("gpt2"), strict=False)
 """
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folders(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("ROPEGEN_CACHE", str(tmp_path_factory.getbasetemp() / "run"))
-    monkeypatch.chdir(tmp_path)
-
-
 def finish(*command):
     """The standard output, and ropegen's lines on standard error."""
     done = subprocess.run(
@@ -100,8 +95,12 @@ def test_each_model_gets_one_line_however_it_is_loaded(tmp_path, monkeypatch):
     monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")  # Spares the C++ compiler.
     (tmp_path / "loads.py").write_text(LOADS)
     _, lines = finish(*RUN, "loads.py")
-    assert lines == [fused(2)] * 3 + [
-        "running the stock model: it holds no RoPE module"
+    own = f"{fused(2)}; the model was not compared with its config.json"
+    assert lines == [
+        own,
+        fused(2),
+        fused(2),
+        "running the stock model: it holds no RoPE module",
     ]
 
 
@@ -109,7 +108,7 @@ def test_a_scripts_own_secrets_module_is_its_own_and_not_ours(tmp_path):
     (tmp_path / "secrets.py").write_text("print('imported')\nKEY = 7")
     script = "import mlx.nn as nn; nn.Linear(2, 2).eval(); print('filled')\n"
     (tmp_path / "main.py").write_text(script + "import secrets; print(secrets.KEY)")
-    output, lines = finish(*RUN, "main.py")
+    output, lines = finish(sys.executable, "-m", "ropegen", "run", "main.py")
     assert output.split() == ["filled", "imported", "7"]
     assert lines[0].startswith("patched nothing")
 
@@ -188,38 +187,6 @@ def test_mlx_vlm_generate_gives_stocks_text(smollm2):
     assert "Paris" in text and text == stock
 
 
-@contextlib.contextmanager
-def serving(*command):
-    """Yields a function from a prompt to its greedy text."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def complete(prompt):
-        body = json.dumps({"prompt": prompt, "max_tokens": 6, "temperature": 0})
-        url = f"http://127.0.0.1:{port}/v1/completions"
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(url, body.encode(), timeout=300) as reply:
-            return json.load(reply)["choices"][0]["text"]
-
-    options = ["--host", "127.0.0.1", "--port", str(port)]
-    with open("log", "w") as log:
-        server = subprocess.Popen([*command, *options], stdout=log, stderr=log)
-    try:
-        for _ in range(600):
-            with socket.socket() as probe:
-                if server.poll() is not None or not probe.connect_ex(
-                    ("127.0.0.1", port)
-                ):
-                    break
-            time.sleep(0.1)
-        yield complete
-        server.terminate()
-        assert server.wait(60) == -signal.SIGTERM
-    finally:
-        server.kill()
-        server.wait()
-
-
 @pytest.mark.network
 def test_the_server_gives_the_published_models_text_concurrently(tmp_path, folders):
     prompts = ["The capital of France is", "1, 2, 3, 4, 5,", "Once upon a"]
@@ -227,10 +194,14 @@ def test_the_server_gives_the_published_models_text_concurrently(tmp_path, folde
     commands = [*STOCK, "server"], [*RUN, "mlx_lm.server"]
     for command, folder in zip(commands, folders, strict=True):
         with (
-            serving(*command, "--model", folder) as complete,
+            serving(*command, "--model", folder) as post,
             ThreadPoolExecutor(3) as clients,
         ):
-            texts.append(list(clients.map(complete, prompts)))
+            greedy = {"max_tokens": 6, "temperature": 0}
+            replies = [
+                clients.submit(post, "completions", prompt=p, **greedy) for p in prompts
+            ]
+            texts.append([reply.result()["choices"][0]["text"] for reply in replies])
     assert is_corrected_and_fused(our_lines((tmp_path / "log").read_text()))
     assert "6" in texts[0][1] and texts[1] == texts[0]
 

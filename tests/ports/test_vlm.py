@@ -1,4 +1,4 @@
-"""mlx-vlm's M-RoPE module is measured on each axis, and corrected in place."""
+"""What is particular to mlx-vlm: M-RoPE, its other loaders, and keys of its own."""
 
 import importlib
 import json
@@ -6,8 +6,10 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
-from tiny_models import SIZES, YARN
+from judging import port_logits
+from tiny_models import LLAMA, RIGHT, SIZES, YARN, resaved, save
 
+from ropegen.audit.report import report
 from ropegen.audit.verdicts import Audit
 from ropegen.config.spec import Spec
 from ropegen.models.flags import Flags
@@ -57,3 +59,66 @@ def test_a_yarn_block_that_the_port_refuses_is_applied_and_saved(enable, tmp_pat
         rope.apply_rotary(x, x, positions)[0], expected, atol=1e-4
     )
     assert utils.load_config(tmp_path)["rope_scaling"] == keys["rope_scaling"]
+
+
+BASES = {"sliding_attention": 500.0, "full_attention": 700.0}
+TABLES = {kind: {"rope_type": "default", "rope_theta": b} for kind, b in BASES.items()}
+LAYERS = SIZES | {"layer_types": [*BASES], "rope_parameters": TABLES}
+GEMMA3 = SIZES | {"model_type": "gemma3_text", "sliding_window_pattern": 2}
+RERANKER = LAYERS | {
+    "model_type": "modernbert",
+    "architectures": ["ModernBertForSequenceClassification"],
+    "global_attn_every_n_layers": 2,
+    "layer_types": [*BASES][::-1],
+}
+
+
+def bases(model):
+    return {
+        module.base for module in model.modules() if "RoPE" in type(module).__name__
+    }
+
+
+@pytest.mark.parametrize(
+    "loader, keys",
+    [
+        ("embedding", GEMMA3 | LAYERS | {"architectures": ["Gemma3TextModel"]}),
+        ("reranker", RERANKER),
+    ],
+)
+def test_the_encoders_loaders_are_audited_and_corrected(enable, said, loader, keys):
+    def load():
+        name = {"embedding": "embedding", "reranker": "sequence_classification"}[loader]
+        return getattr(module, f"load_{name}_model")(folder, strict=False)
+
+    module = pytest.importorskip(f"mlx_vlm.{loader}_loader")
+    folder = save("model", keys, weights_of=GEMMA3)
+    audit = Audit.of("model", Flags(library="mlx_vlm"))
+    assert audit.status == 1 and f"--{loader}-model model" in report(audit, "model")
+    assert bases(load()) != {500, 700}
+    enable(fuse=False)
+    assert bases(load()) == {500, 700} and "corrected the base" in said()[0]
+
+
+@pytest.mark.parametrize(
+    "key", [{"rope_traditional": True}, {"rope_global_base_freq": 5e5}]
+)
+@pytest.mark.parametrize("library", ["mlx_lm", "mlx_vlm"])
+def test_a_key_that_one_port_reads_stands_for_it_alone(enable, said, library, key):
+    folder = save("model", GEMMA3 | key)
+    stock = port_logits(library, folder, vocabulary=20)
+    assert Audit.of("model", Flags()).status == 0
+    enable(fuse=False)
+    np.testing.assert_array_equal(port_logits(library, folder, vocabulary=20), stock)
+    assert (f"kept {next(iter(key))}" in said()[0]) == (library == "mlx_vlm")
+
+
+def test_the_servers_caches_on_disk_are_kept_apart_by_rotation(enable):
+    apc = pytest.importorskip("mlx_vlm.apc")
+    folders, salts = [save("right", RIGHT), save("resaved", resaved(LLAMA))], []
+    for options in ({"correct": False}, {}, {"yarn": 4}):
+        enable(fuse=False, **options)
+        models = (utils.load_model(folder).language_model for folder in folders)
+        salts.append([apc.semantic_extra_hash(model=model) for model in models])
+    (stock, _), (right, corrected), (_, extended) = salts
+    assert right == stock and len({stock, corrected, extended}) == 3

@@ -20,6 +20,7 @@ SIZES = {
     "tie_word_embeddings": True,
 }
 LLAMA = SIZES | {"model_type": "llama"}
+RIGHT = LLAMA | {"rope_theta": 500.0}
 # Its port has no code for any scaling.
 GEMMA = SIZES | {"model_type": "gemma", "rope_theta": 500.0}
 DEEPSEEK = SIZES | {
@@ -33,6 +34,8 @@ DEEPSEEK = SIZES | {
     "tie_word_embeddings": False,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+MLA_YARN = YARN | {"factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
 LONGROPE = {
     "type": "longrope",
     "short_factor": [1.0] * 8,
@@ -62,6 +65,40 @@ def save(folder, keys, weights_of=None):
     mx.random.seed(0)
     model, _ = build("mlx_lm", weights_of or keys)
     model.save_weights(str(folder / "model.safetensors"))
+    return folder
+
+
+def with_tokenizer(folder):
+    """Its words are Hello, and w2 to w19. Larger weights make the text follow positions."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["end", "Hello", *(f"w{number}" for number in range(2, 20))]
+    tokenizer = Tokenizer(models.WordLevel({w: n for n, w in enumerate(words)}, "w2"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="end")
+    wrapped.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    wrapped.save_pretrained(folder)
+    weights = mx.load(file := str(folder / "model.safetensors"))
+    weights = {name: 4 * w if w.ndim > 1 else w for name, w in weights.items()}
+    # Else each token would predict itself, and some would end the text.
+    weights["model.embed_tokens.weight"] *= mx.minimum(mx.arange(20), 1)[:, None] / 40
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0]}')
+    mx.eval(weights)
+    mx.save_safetensors(file, weights)
+    return folder
+
+
+def save_adapter(folder, base, **settings):
+    """A LoRA adapter for the last layer of a model of `SIZES`."""
+    folder = Path(folder)
+    folder.mkdir(exist_ok=True)
+    lora = {"rank": 2, "scale": 1.0, "dropout": 0.0, "keys": ["self_attn.q_proj"]}
+    settings |= {"model": str(base), "num_layers": 1, "lora_parameters": lora}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    name, ramp = "model.layers.1.self_attn.q_proj.lora_", mx.linspace(-1, 1, 64)
+    weights = {f"{name}a": ramp.reshape(32, 2), f"{name}b": ramp.reshape(2, 32)}
+    mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
     return folder
 
 

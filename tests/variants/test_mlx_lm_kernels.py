@@ -59,7 +59,7 @@ def requests(real_metal, monkeypatch):
         def load(spec):
             return packages.enter_context(scratch_package(files_of(spec)))("v")
 
-        def unverified(spec, backend=None, *, source="offset", norm=False):
+        def unverified(spec, backend=None, *, source="offset", norm=False, **_):
             asked.add((spec, frozenset({Form(source, False), Form(source, norm)})))
             return load(spec)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -18,7 +19,7 @@ from ropegen.models.layers import FIELDS, LayerRope, Reading
 from ropegen.models.request import Request
 from ropegen.models.specs.scalings import standard_part
 from ropegen.ports.fitting import fit_spec
-from ropegen.ports.libraries import LIBRARIES, NotBuilt, UnknownType, title
+from ropegen.ports.libraries import LIBRARIES, NotBuilt, UnknownType, knows, title
 from ropegen.ports.measuring import Unreadable
 from ropegen.ports.reader import DEFAULT_CONTEXT, Layer, read_port
 
@@ -96,11 +97,15 @@ class Ports:
         """What the key does, in each port that rotates otherwise once it is changed.
 
         For a type that transformers knows, only the port in use counts: the one that
-        was named, or else the first that builds the model.
+        was named, or else the first that has code for the type.
         """
-        found = filter(None, (self._effect(x, entry, reading) for x in self.libraries))
-        effects = list(itertools.islice(found, 1 if reading.config else None))
-        return [effect for effect in effects if effect.given != effect.varied]
+        libraries: Iterable[str] = self.libraries
+        if reading.config:
+            files = self._forms(self.file)
+            able = (x for x in libraries if any(knows(x, file) for file in files))
+            libraries = itertools.islice(able, 1)
+        found = (self._effect(library, entry, reading) for library in libraries)
+        return [effect for effect in found if effect and effect.given != effect.varied]
 
     def _effect(self, library: str, entry: Entry, reading: Reading) -> Effect | None:
         for is_scaled in (True, False):  # The port may reject the file's scaling.
@@ -171,15 +176,18 @@ class Ports:
                 keys["rope_parameters"] = plain
         return dict(edited(self.file, self.part.path, keys))
 
+    def _forms(self, file: Keys) -> list[Keys]:
+        """The file as a user would load it, then the part as a model of its own."""
+        part = self.part
+        own = reduce(lambda table, key: table.get(key) or {}, part.path, file)
+        is_whole = (
+            part.is_text_model or not part.path
+        ) and not self.request.flags.model_type
+        return [file] * is_whole + [own | {"model_type": part.model_type}]
+
     def _build(self, library: str, file: Keys) -> Built:
-        """Tries the file as a user would load it, then the part as a model of its own."""
-        part, failures = self.part, []
-        forms = [
-            reduce(dict.__getitem__, part.path, file) | {"model_type": part.model_type}
-        ]
-        if (part.is_text_model or not part.path) and not self.request.flags.model_type:
-            forms.insert(0, file)
-        for keys in forms:
+        failures = []
+        for keys in self._forms(file):
             try:
                 if (name := f"{library} {keys}") not in self._built:
                     self._built[name] = self._measure(library, keys)

@@ -46,6 +46,12 @@ def is_built_like_a_helper(function: Any) -> bool:
     )
 
 
+def launches_a_kernel(function: Any) -> bool:
+    """It passes `output_shapes`, which only a custom kernel takes."""
+    constants = function.__code__.co_consts if inspect.isfunction(function) else ()
+    return any(type(names) is tuple and "output_shapes" in names for names in constants)
+
+
 def callee_name(scope: Scope, call: ast.Call) -> str:
     return ast.unparse(call.func).removeprefix(f"{scope.self_name}.")
 

@@ -7,7 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from ropegen.patching.rewriting.candidates import HEADS_NAME, callee_name
+from ropegen.patching.rewriting.candidates import (
+    HEADS_NAME,
+    callee_name,
+    launches_a_kernel,
+)
 from ropegen.patching.syntax import (
     Conditions,
     Scope,
@@ -37,6 +41,7 @@ class Site:
     is_paired: bool = False
     # Whether it seems to be given both q and k.
     takes_both: bool = False
+    launches_a_kernel: bool = False
 
 
 @dataclass
@@ -62,6 +67,7 @@ def gather_sites(scope: Scope, calls: list[ast.Call]) -> dict[ast.expr, Site]:
     for site in sites.values():
         given = [names(argument) for argument in operands(site.call).values()]
         site.takes_both = sum(any(map(HEADS_NAME.search, n)) for n in given) > 1
+        site.launches_a_kernel = launches_a_kernel(scope.value(site.call.func))
     for body, conditions in bodies(scope.tree.body):
         for statement in body:  # Inner bodies come later, and refine this.
             for call in sites.keys() & ast.walk(statement):
