@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from ropegen.audit.correcting import obstacle
+from ropegen.audit.correcting import is_better_unloaded, obstacles
 from ropegen.audit.keys import Remedy
 from ropegen.audit.verdicts import Audit
 from ropegen.config.schema import spell
@@ -17,10 +17,11 @@ def advice(audit: Audit, model: str) -> Iterator[str]:
     """Paragraphs, of which the indented ones are commands. `model` is as it was typed."""
     helped = []
     for remedy in audit.remedies.values():
-        after = remedy.after
-        left = {fault: why for fault in after.faults if (why := obstacle(fault, after))}
+        left = obstacles(remedy.after)
         yield from (f"ropegen leaves {f} as it is: {why}." for f, why in left.items())
-        if remedy.keys_to_load != remedy.file or len(left) < len(after.faults):
+        needs_modules = len(left) < len(remedy.after.faults)
+        is_changed = needs_modules or remedy.keys_to_load != remedy.file
+        if is_changed and not is_better_unloaded(remedy):
             helped.append(remedy)
     if not helped:
         return

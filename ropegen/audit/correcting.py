@@ -32,7 +32,7 @@ class Correction:
     def __init__(self, remedy: Remedy, is_length_given: bool) -> None:
         self.remedy, self._is_length_given = remedy, is_length_given
         after = remedy.after
-        self.left = {f: why for f in after.faults if (why := obstacle(f, after))}
+        self.left = obstacles(after)
         self.faults = [fault for fault in after.faults if fault not in self.left]
         self.layers = [layer for fault in self.faults for layer in fault.layers]
         self.modules = _dynamic_modules(remedy) | {
@@ -174,7 +174,19 @@ def _dynamic_modules(remedy: Remedy) -> dict[str, Any]:
     return modules
 
 
-def obstacle(fault: Fault, finding: Finding) -> str | None:
+def obstacles(finding: Finding) -> dict[Fault, str]:
+    return {
+        fault: why for fault in finding.faults if (why := _obstacle(fault, finding))
+    }
+
+
+def is_better_unloaded(remedy: Remedy) -> bool:
+    """Whether a model that stock refuses would load without its scaling, and be wrong."""
+    is_incomplete = remedy.after.gaps or obstacles(remedy.after)
+    return bool(not remedy.before.port and remedy.unsaved() and is_incomplete)
+
+
+def _obstacle(fault: Fault, finding: Finding) -> str | None:
     """Why no other module can, or should, mend this fault."""
     if fault.group is None:
         return "the port's own code decides which layers rotate"

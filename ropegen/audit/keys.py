@@ -21,6 +21,8 @@ from ropegen.models.keys.paths import Keys, edited
 
 # For a port that insists on a scaling table where the checkpoint has none.
 NEUTRAL = {"rope_scaling": {"rope_type": "default", "type": "default", "factor": 1.0}}
+# Ministral's port takes these from rope_parameters to scale its queries, whatever the RoPE.
+FOR_QUERIES = ("llama_4_scaling_beta", names.TRAINED_LENGTH)
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,10 @@ def _spellings(checkpoint: Checkpoint, text: Keys) -> tuple[Keys, Keys, Keys]:
         stated[names.TRAINED_LENGTH] = trained
     for key in text.keys() & names.ATTENTION_TABLES if "rope_theta" in stated else ():
         stated[key] = (text[key] or {}) | {"rope_theta": stated["rope_theta"]}
-    written = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    written = text.get("rope_parameters") or {}
+    if text.get("rope_scaling"):
+        others = {key: written[key] for key in FOR_QUERIES if key in written}
+        written = others | text["rope_scaling"]
 
     def tables(is_scaled: bool) -> Keys:
         by_type = {}
@@ -184,6 +189,7 @@ def _table(group: LayerGroup, written: Keys, is_scaled: bool) -> Keys:
         table.pop("rope_theta", None)
     if not is_scaled:
         kept = ("rope_theta", "partial_rotary_factor", *names.MROPE)
+        kept += FOR_QUERIES if FOR_QUERIES[0] in table else ()
         table = {key: table[key] for key in kept if key in table}
     kind = table.get("rope_type", "default")
     wanted, factor = table.get("attention_factor"), table.get("factor", 1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ropegen.audit.correcting import Correction
+from ropegen.audit.correcting import Correction, is_better_unloaded
 from ropegen.audit.keys import Remedy, find_remedy
 from ropegen.audit.report import offering_only
 from ropegen.errors import InputError
@@ -45,8 +45,7 @@ def plan(port: str, source: Source, chosen: Keys) -> Correction | None:
         ):
             raise ValueError(f"the program sets {key} itself")
     correction = Correction(remedy, flags.max_len is not None)
-    # Without its scaling, a model that stock refuses would load and be wrong.
-    if not remedy.before.port and remedy.unsaved() and correction.caveats():
+    if is_better_unloaded(remedy):
         raise ValueError("; ".join(correction.caveats()))
     return correction
 

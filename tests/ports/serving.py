@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import time
+import urllib.error
 import urllib.request
 
 
@@ -21,8 +22,15 @@ def serving(*command):
         }
         request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(request, timeout=300) as reply:
-            return json.load(reply)
+        for _ in range(600):
+            try:
+                with opener.open(request, timeout=300) as reply:
+                    return json.load(reply)
+            except urllib.error.HTTPError as error:
+                if error.code != 503:  # mlx-vlm's answer while it loads a model.
+                    raise
+                time.sleep(0.1)
+        raise TimeoutError(url)
 
     options = ["--host", "127.0.0.1", "--port", str(port)]
     with open("log", "w") as log:

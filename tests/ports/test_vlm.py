@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from judging import port_logits
-from tiny_models import LLAMA, RIGHT, SIZES, YARN, resaved, save
+from tiny_models import DYNAMIC, LLAMA, RIGHT, SIZES, YARN, resaved, save
 
 from ropegen.audit.report import report
 from ropegen.audit.verdicts import Audit
@@ -122,3 +122,14 @@ def test_the_servers_caches_on_disk_are_kept_apart_by_rotation(enable):
         salts.append([apc.semantic_extra_hash(model=model) for model in models])
     (stock, _), (right, corrected), (_, extended) = salts
     assert right == stock and len({stock, corrected, extended}) == 3
+
+
+@pytest.mark.parametrize("scaling", [YARN, DYNAMIC], ids=["taken", "refused"])
+def test_a_pasted_scaling_leaves_a_port_its_other_parameters(enable, said, scaling):
+    pytest.importorskip("mlx_vlm.models.ministral3")
+    others = {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 256}
+    plain = resaved(SIZES | {"model_type": "ministral3"}, **others)
+    folder = save("model", plain | {"rope_scaling": scaling}, weights_of=plain)
+    enable(fuse=False)
+    assert port_logits("mlx_vlm", folder, vocabulary=20) is not None
+    assert f"to {scaling['rope_type']} by 4" in said()[0]

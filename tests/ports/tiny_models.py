@@ -76,7 +76,9 @@ def with_tokenizer(folder):
     words = ["end", "Hello", *(f"w{number}" for number in range(2, 20))]
     tokenizer = Tokenizer(models.WordLevel({w: n for n, w in enumerate(words)}, "w2"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="end")
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="end", pad_token="end"
+    )
     wrapped.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     wrapped.save_pretrained(folder)
     weights = mx.load(file := str(folder / "model.safetensors"))
