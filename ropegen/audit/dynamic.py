@@ -1,7 +1,8 @@
 """Dynamic NTK scaling, for a port that drops it. No variant's tables can follow a length."""
 
+from typing import Any
+
 import mlx.core as mx
-import numpy as np
 from mlx.nn.layers.base import Module
 
 from ropegen.config.scalings import Dynamic
@@ -14,16 +15,15 @@ class DynamicRoPE(Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         assert isinstance(spec.scaling, Dynamic)
-        self.dims, self.base = spec.rotary_dim, spec.base
-        self.traditional = spec.layout == "interleaved"
-        self.factor = spec.scaling.factor
+        self.dims, self.traditional = spec.rotary_dim, spec.layout == "interleaved"
         self.trained = spec.scaling.original_max_position_embeddings
+        self.growth = spec.base, spec.scaling.factor / self.trained
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
-        offsets: list[int] = np.ravel(offset).tolist()
-        base, *others = {self._base_at(x, at) for at in offsets}
-        if others:  # mx.fast.rope takes one base, and a short text must keep its own.
-            return mx.concatenate([*map(self, mx.split(x, len(x)), offsets)])
+        excess = x.shape[-2] - self.trained
+        if isinstance(offset, mx.array):
+            return _by_row(x, offset, excess, self.dims, self.traditional, *self.growth)
+        base = _grown(*self.growth, max(offset + excess, 0), self.dims)
         return mx.fast.rope(
             x,
             self.dims,
@@ -33,7 +33,29 @@ class DynamicRoPE(Module):
             offset=offset,
         )
 
-    def _base_at(self, x: mx.array, offset: int) -> float:
-        excess = max(offset + x.shape[-2] - self.trained, 0) / self.trained
-        growth = 1 + self.factor * excess
-        return float(self.base * growth ** (self.dims / (self.dims - 2)))
+
+def _grown(base: float, rate: float, excess: Any, dims: int) -> Any:
+    """The base for a text that is `excess` tokens longer than the trained length."""
+    return base * (1 + rate * excess) ** (dims / (dims - 2))
+
+
+@mx.compile
+def _by_row(
+    x: mx.array,
+    offset: mx.array,
+    excess: int,
+    dims: int,
+    traditional: bool,
+    base: float,
+    rate: float,
+) -> mx.array:
+    """`mx.fast.rope` takes one base, and a short text in a batch must keep its own."""
+    offset = offset.reshape(-1, *[1] * (x.ndim - 1))
+    bases = _grown(base, rate, mx.maximum(offset + excess, 0), dims)
+    positions = offset + mx.arange(x.shape[-2])[:, None]
+    angles = positions * bases ** (-mx.arange(0, dims, 2) / dims)
+    cos, sin, axis = mx.cos(angles), mx.sin(angles), -1 if traditional else -2
+    pairs = mx.unflatten(x[..., :dims], -1, (-1, 2) if traditional else (2, -1))
+    a, b = (part.squeeze(axis) for part in mx.split(pairs, 2, axis))
+    turned = mx.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    return mx.concatenate([turned.astype(x.dtype), x[..., dims:]], -1)

@@ -188,7 +188,7 @@ def _table(group: LayerGroup, written: Keys, is_scaled: bool) -> Keys:
     if group.origins["base"].is_default:
         table.pop("rope_theta", None)
     if not is_scaled:
-        kept = ("rope_theta", "partial_rotary_factor", *names.MROPE)
+        kept = ["rope_theta", "partial_rotary_factor", *names.MROPE]
         kept += FOR_QUERIES if FOR_QUERIES[0] in table else ()
         table = {key: table[key] for key in kept if key in table}
     kind = table.get("rope_type", "default")

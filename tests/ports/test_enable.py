@@ -10,6 +10,7 @@ import mlx_lm.utils
 import pytest
 from mlx import nn
 from mlx_lm.utils import load_model
+from support import assert_close, draw
 from tiny_models import (
     DEEPSEEK,
     DYNAMIC,
@@ -25,6 +26,8 @@ from tiny_models import (
 )
 
 import ropegen
+from ropegen.audit.dynamic import DynamicRoPE
+from ropegen.config.spec import Spec
 from ropegen.errors import VerificationError
 from ropegen.ports.libraries import build
 from ropegen.running import hooks
@@ -209,9 +212,21 @@ def test_a_dynamic_scaling_follows_each_texts_length(enable, port):
     model, tokens = load_model(folder)[0], mx.arange(16)[None]
     assert is_close(model, grown) and not is_close(model, unscaled)
     assert mx.allclose(model(tokens), unscaled(tokens), atol=2e-5)
-    x, rope = mx.ones((2, 1, 1, 16)), model.layers[0].self_attn.rope
-    apart = mx.concatenate([rope(x[:1], 3), rope(x[:1], 39)])
-    assert mx.allclose(rope(x, mx.array([3, 39])), apart)
+    assert (
+        type(model.layers[0].self_attn.rope) is DynamicRoPE
+    )  # mlx-lm's takes no batch.
+
+
+@pytest.mark.parametrize("layout", ["half", "interleaved"])
+def test_each_row_of_a_batch_is_scaled_for_its_own_length(layout):
+    scaling = DYNAMIC | {"original_max_position_embeddings": 16}
+    rope = DynamicRoPE(
+        Spec(head_dim=16, rotary_dim=8, max_len=16, layout=layout, scaling=scaling)
+    )
+    x = draw(2, 3, 5, 16)
+    apart = mx.concatenate([rope(x[:1], 3), rope(x[1:], 39)])
+    assert_close(rope(x, mx.array([3, 39])), apart, 1e-4)
+    assert_close(rope(x, mx.array(39)), rope(x, 39), 1e-4)
 
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
