@@ -88,7 +88,8 @@ def enable(monkeypatch):
     holders = [
         module for module in list(sys.modules.values()) if type(module) is ModuleType
     ]
-    holders += vars(sys.modules.get("mlx_lm.generate", sys)).values()
+    for name in sys.modules.keys() & hooks.WRAPPERS:
+        holders += vars(sys.modules[name]).values()
     for holder in (*holders, *prompt_caches._classes):
         is_holder = issubclass(type(holder), type | ModuleType)
         for name, function in list(vars(holder).items()) if is_holder else ():

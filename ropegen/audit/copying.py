@@ -45,12 +45,12 @@ def copy_folder(folder: Path, target: Path, skipped: Collection[Path]) -> None:
     # A link that leads back up would never end.
     skipped = {*skipped, folder.resolve(), target.resolve()}
     for path in folder.iterdir():
-        if path.name.startswith(".") or path in skipped or path.resolve() in skipped:
+        if path.name.startswith(".") or path in skipped:
             continue
-        if path.is_dir():
-            copy_folder(path, target / path.name, skipped)
-        else:
+        if not path.is_dir():
             copy_file(path, target / path.name)
+        elif path.resolve() not in skipped:
+            copy_folder(path, target / path.name, skipped)
 
 
 def copy_file(file: Path, target: Path) -> None:

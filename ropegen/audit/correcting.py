@@ -143,7 +143,9 @@ class Correction:
             if key.partition(".")[0] not in chosen
         ]
         factors = longrope_note(checkpoint, self.longrope)
-        return [*self.changes(chosen), *kept, *self.caveats(), *filter(None, [factors])]
+        # Which factors are in use is only known if every layer was found right.
+        last = self.caveats() or filter(None, [factors])
+        return [*self.changes(chosen), *kept, *last]
 
 
 def _authority(origin: Origin, chosen: Collection[str]) -> str:
@@ -157,21 +159,17 @@ def _authority(origin: Origin, chosen: Collection[str]) -> str:
 
 def _dynamic_modules(remedy: Remedy) -> dict[str, Any]:
     """Ours, even where keys would do: mlx-lm's own module raises on a batch of requests."""
-    port, modules = remedy.after.port, dict[str, Any]()
+    port = remedy.after.port
     if port is None or remedy.keys_to_load == remedy.file:
-        return modules
+        return {}
     faulty = {layer.path for fault in remedy.after.faults for layer in fault.layers}
-    for layer in (
-        x for x in port.layers if x.index is not None and x.path not in faulty
-    ):
-        group = remedy.checkpoint.group_of(layer.index or 0)
-        if (
-            group
-            and isinstance(group.spec.scaling, Dynamic)
-            and not takes_positions(layer.module)
-        ):
-            modules[layer.path] = DynamicRoPE(group.spec)
-    return modules
+    return {
+        layer.path: DynamicRoPE(group.spec)
+        for layer in port.layers
+        if layer.path not in faulty and not takes_positions(layer.module)
+        if (group := remedy.checkpoint.group_of(layer.index or 0))
+        if isinstance(group.spec.scaling, Dynamic)
+    }
 
 
 def obstacles(finding: Finding) -> dict[Fault, str]:

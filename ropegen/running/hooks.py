@@ -11,7 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ropegen.installation import warn_of_hidden_cuda
 from ropegen.running import adapters, prompt_caches
 from ropegen.running.loading import correcting_wrappers, encoder_wrappers
 from ropegen.running.session import Wrappers, model_in, remarks, say, session, setting
@@ -49,7 +48,10 @@ def enable(
         _check_flags(correct, yarn=yarn, max_len=max_len)
     vars(session).update(correct=correct, fuse=fuse, yarn=yarn, max_len=max_len)
     if _Finder not in sys.meta_path:
-        warn_of_hidden_cuda()
+        with standard_library_first():
+            from ropegen.installation import warn_of_hidden_cuda
+
+            warn_of_hidden_cuda()
         sys.meta_path.insert(0, _Finder)
         atexit.register(_say_last_words)
         for name in sys.modules.keys() & WRAPPERS:

@@ -40,9 +40,8 @@ def plan(port: str, source: Source, chosen: Keys) -> Correction | None:
         raise ValueError(f"whatever its position keys, {remedy.after.failure}")
     for key, value in chosen.items():
         is_extended = remedy.checkpoint.yarn and SUBJECTS.get(key) == "scaling"
-        if remedy.keys_to_load[key] != value and not (
-            isinstance(value, dict) or is_extended
-        ):
+        may_be_respelt = isinstance(value, dict) or is_extended
+        if remedy.keys_to_load[key] != value and not may_be_respelt:
             raise ValueError(f"the program sets {key} itself")
     correction = Correction(remedy, flags.max_len is not None)
     if is_better_unloaded(remedy):

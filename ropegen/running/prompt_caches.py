@@ -110,6 +110,16 @@ def file_wrappers(caches: Any) -> Wrappers:
             _watch(cls)
         return (cache, metadata) if return_metadata else cache
 
+    def quantizing(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def to_quantized(layer: Any, *arguments: Any, **options: Any) -> Any:
+            new = stock(layer, *arguments, **options)
+            vars(new).update({k: v for k, v in vars(layer).items() if k == STAMP})
+            return new
+
+        return to_quantized
+
+    _wrap_methods(caches, "to_quantized", quantizing)
     return by_name(save_prompt_cache, load_prompt_cache)
 
 
@@ -136,11 +146,13 @@ def watch_batches(generate: Any) -> Wrappers:
 
         return extract_cache
 
-    for cls in filter(inspect.isclass, [*vars(generate).values()]):
-        for name, wrap in [
-            ("insert_segments", inserting),
-            ("extract_cache", extracting),
-        ]:
-            if name in vars(cls):
-                setattr(cls, name, wrap(vars(cls)[name]))
+    _wrap_methods(generate, "insert_segments", inserting)
+    _wrap_methods(generate, "extract_cache", extracting)
     return {}
+
+
+def _wrap_methods(module: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    """In each of the module's own classes that has a method of that name."""
+    for cls in filter(inspect.isclass, [*vars(module).values()]):
+        if name in vars(cls) and cls.__module__ == module.__name__:
+            setattr(cls, name, wrap(vars(cls)[name]))

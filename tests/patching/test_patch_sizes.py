@@ -87,6 +87,7 @@ PARTICULAR = {
     "at multiples": lambda x, c, s: plain(x, c, s if length(x) % 24 else -s),
     "at its width": lambda x, c, s: plain(x, c, -s if length(x) == x.shape[-1] else s),
     "past a batch": lambda x, c, s: plain(x, c, s if len(x) < 5 else -s),
+    "past a size": lambda x, c, s: plain(x, c, s if x.size < 30_000 else -s),
     "by the length": lambda x, c, s: plain(x, c, s * max(1.0, length(x) / 50)),
     "first tokens": lambda x, c, s: mx.concatenate(
         [plain(x, c, s)[..., :40, :], x[..., 40:, :]], -2

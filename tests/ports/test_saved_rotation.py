@@ -180,3 +180,12 @@ def test_a_batch_checks_the_caches_that_it_merges_and_stamps_those_it_returns(en
     caches.save_prompt_cache("new.safetensors", response.prompt_cache)
     batch.close()
     assert model(TOKENS, caches.load_prompt_cache("new.safetensors")).shape[1] == 12
+
+
+def test_a_cache_keeps_its_stamp_when_it_is_quantised(enable):
+    folder = save("model", resaved(LLAMA | {"head_dim": 32}))
+    enable(fuse=False)
+    model = load_model(folder)[0]
+    model(TOKENS, cache=(cache := caches.make_prompt_cache(model)))
+    caches.save_prompt_cache("small.safetensors", [c.to_quantized(32) for c in cache])
+    assert model(TOKENS, caches.load_prompt_cache("small.safetensors")).shape[1] == 12

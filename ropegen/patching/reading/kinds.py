@@ -22,7 +22,7 @@ Places = tuple[tuple[int, int], ...]
 _SAMPLES = 3, 5, 7
 # From each of those to a second size, which shows how the graph's sizes grow.
 _STEP = 2
-_HUGE = 2**20
+_LARGE, _HUGE = 1001, 2**20
 
 
 class FreeAxis(NamedTuple):
@@ -78,7 +78,7 @@ def find_kind(
     `numbers` are those that it mentions."""
     wholes = {int(n) for n in numbers if 1 < n < _HUGE and n == int(n)}
     free: list[FreeAxis] = []
-    real = shapes[heads[0]]
+    given, real = shapes, shapes[heads[0]]
     axes = sorted(
         (a for a, size in enumerate(real[:-1]) if size > 1), key=real.__getitem__
     )
@@ -89,7 +89,20 @@ def find_kind(
                 free.append(_Axis(trace, shapes, places, sample).extent(wholes))
                 shapes = resized(shapes, places, sample)
                 break
-    return Kind(shapes, tuple(free))
+    kind = Kind(shapes, tuple(free))
+    return kind if _limits_are_apart(kind, trace) else Kind(given)
+
+
+def _limits_are_apart(kind: Kind, trace: Callable[[Shapes], Graph]) -> bool:
+    """Each was found with the other axes small, but a threshold may be on their product."""
+    if all(axis.largest >= _HUGE for axis in kind.free):
+        return True
+    corner = kind.sample
+    for places, largest, _ in kind.free:
+        corner = resized(corner, places, largest if largest < _HUGE else _LARGE)
+    with contextlib.suppress(LeftAlone):
+        return bool(trace(corner).form()[0] == trace(kind.sample).form()[0])
+    return False
 
 
 def _sharing(
@@ -160,9 +173,8 @@ class _Axis:
                         between, False, key=lambda n: not has_the_form(n)
                     )
                     break
-                exceptions.add(
-                    size
-                )  # MLX merges two steps whose sizes happen to agree.
+                # MLX merges two steps whose sizes happen to agree.
+                exceptions.add(size)
             largest = size
         if largest < real:
             raise LeftAlone
