@@ -415,3 +415,17 @@ def test_a_block_with_a_kernel_of_its_own_is_never_called_fused():
         assert "never calls it" in report.skipped["rope"]
         assert "a kernel of its own" in report.unfused[""]
         block(draw(1, 2, 3, 16))
+
+
+@functools.wraps(mx.abs)
+def profiled_abs(x):
+    return mx.abs(x)
+
+
+class Profiled(nn.Module):
+    def __call__(self, x):
+        return profiled_abs(x)
+
+
+def test_a_wrapper_round_one_of_mlxs_functions_is_passed_over():
+    assert ropegen.patch(Profiled()).summary().endswith("nothing in it rotates")

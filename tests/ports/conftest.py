@@ -5,7 +5,7 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _in_empty_folders(tmp_path, tmp_path_factory, monkeypatch):
+def _in_empty_folders(tmp_path, tmp_path_factory, monkeypatch, real_metal):
     monkeypatch.setenv("ROPEGEN_CACHE", str(tmp_path_factory.getbasetemp() / "run"))
     monkeypatch.chdir(tmp_path)
 

@@ -22,6 +22,8 @@ _NO_ROTATION = re.compile(r"half|every_two|\.(append|extend|get|pop|sum)$")
 def may_rotate(function: Any, ropes: Collection[str] = (), depth: int = 2) -> bool:
     """Whether its source is worth reading: it, or what it calls, names a rotation."""
     function = inspect.unwrap(function)
+    if not hasattr(function, "__code__"):  # It was a wrapper round one of MLX's own.
+        return False
     used = mentions(function.__code__)
     if any(name in ropes or ROPE_NAME.search(name) for name in used):
         return True
