@@ -81,9 +81,8 @@ def _harm(fault: Fault) -> str:
     if not (errors := verdicts.angle_errors(fault)):
         return "This changes what the model attends to, in texts of every length."
     scaling = fault.group and fault.group.spec.scaling
-    if isinstance(scaling, Dynamic) and {d.what for d in fault.differences} == {
-        "scaling"
-    }:
+    subjects = {difference.what for difference in fault.differences}
+    if isinstance(scaling, Dynamic) and subjects == {"scaling"}:
         trained = scaling.original_max_position_embeddings
         return f"This scaling is what lets the model read more than {trained:,} tokens."
     text = (

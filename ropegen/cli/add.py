@@ -98,11 +98,8 @@ def add(model: str, config_path: Path | None, name: str | None, **flags: Any) ->
         click.echo(f"{variant}: {outcome} {path} ({group.spec.describe()})")
         for line in _origin_lines(group, checkpoint):
             click.echo(f"  {line}")
-    port_notes = _port_notes(checkpoint, overrides)
-    length_notes = [length_note(group.spec) for group in groups.values()]
-    for note in dict.fromkeys(
-        filter(None, checkpoint.notes + length_notes + port_notes)
-    ):
+    notes = checkpoint.notes + [length_note(group.spec) for group in groups.values()]
+    for note in dict.fromkeys(filter(None, notes + _port_notes(checkpoint, overrides))):
         click.echo(f"note: {note}")
     if added:
         click.echo("Run `ropegen build` to generate the code.")
