@@ -1,8 +1,10 @@
 """The commands that an audit offers. Each works as it is typed."""
 
+import itertools
 import os
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 from ropegen.audit.correcting import is_better_unloaded, obstacles
 from ropegen.audit.keys import Remedy
@@ -35,10 +37,7 @@ def advice(audit: Audit, model: str) -> Iterator[str]:
         return
     flags += as_words(given, "library")
     yield "To use it without ropegen, write a corrected copy:"
-    fixed = f"{source.name.split('/')[-1]}-fixed"
-    yield command(
-        "ropegen", "audit", _argument(model), *flags, "--fix", _argument(fixed)
-    )
+    yield command("ropegen", "audit", _argument(model), *flags, "--fix", _fixed(source))
     if not source.adapter:
         yield "Or, for an app that finds the model by itself, correct its config.json:"
         yield command("ropegen", "audit", _argument(model), *flags, "--in-place")
@@ -67,6 +66,19 @@ def as_words(flags: Flags, *names: str) -> list[str]:
 
 def command(*words: str) -> str:
     return f"    {shlex.join(words)}"
+
+
+def _fixed(source: Source) -> str:
+    """A name that `--fix` takes: a free one, outside the model's own folders."""
+    parts = filter(None, (source, source.adapter))
+    own, place = [part.files.resolve() for part in parts if part.files], Path()
+    while any(map(place.resolve().is_relative_to, own)) and place.resolve().name:
+        place /= ".."
+    stem, numbers = source.name.split("/")[-1], itertools.chain(
+        [""], itertools.count(2)
+    )
+    names = (place / f"{stem}-fixed{number}" for number in numbers)
+    return _argument(next(name for name in names if not os.path.lexists(name)))
 
 
 def _folder(source: Source) -> str:

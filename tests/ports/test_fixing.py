@@ -185,3 +185,10 @@ def test_other_values_stay_as_they_are_written(audit):
     assert json.loads(Path("model/config.json").read_text()) == keys | {
         "rope_theta": 500
     }
+
+
+def test_the_folder_that_is_advised_is_one_that_fix_takes(audit, monkeypatch):
+    monkeypatch.chdir(save("model", resaved(LLAMA)))
+    for expected in ("../model-fixed", "../model-fixed2"):
+        assert f"--fix {expected} " in audit(".")[1]
+        assert audit(".", f"--fix {expected}")[0] == 0
