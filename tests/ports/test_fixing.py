@@ -50,6 +50,8 @@ from transformers import AutoConfig
 def test_a_fixed_folder_is_right_in_stock_and_the_same_in_transformers(
     audit, keys, right, options
 ):
+    if "dynamic" in str(keys):
+        pytest.importorskip("mlx_lm", minversion="0.32")
     source, reference = save("model", keys), save("right", right)
     before = {file.name: file.read_bytes() for file in source.iterdir()}
     assert audit(source, f"--fix fixed {options}")[0] == 0
