@@ -32,7 +32,8 @@ class PatchReport:
         """Why the first module that was left alone was."""
         reasons = {p: why for p, why in self.skipped.items() if why != NO_ROTATION}
         reasons = reasons | self.unfused or ({} if self.fused else self.skipped)
-        return next((f"{path}: {why}" for path, why in reasons.items()), None)
+        named = (f"{path}: {why}" if path else why for path, why in reasons.items())
+        return next(named, None)
 
     def summary(self) -> str:
         """The report on one line."""

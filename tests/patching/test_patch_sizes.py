@@ -231,6 +231,7 @@ def test_a_helper_that_rounds_its_angles_stays_stock(name, dtype):
     given = *[draw(1, 4, 9, WIDTH, dtype=dtype)] * 2, *where(1, 9)
     assert max(map(change, block(*given), stock(*given))) == 0
     assert "to half precision" in report.unfused[""]
+    assert report.summary() == f"running the stock model: {report.unfused['']}"
 
 
 @pytest.mark.parametrize("name", ["tables", "angles", "positions"])
