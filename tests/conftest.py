@@ -18,6 +18,9 @@ from ropegen.verify.host.emulator import Host
 
 # As in MLX's own tests: some GPUs would multiply float32 matrices in less precision.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+# A machine behind a mirror of the Hub may set decades. httpcore2 2.19 overflows past 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "0")) > (DAY := 24 * 60 * 60):
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(DAY)
 METAL_KERNEL = mx.fast.metal_kernel
 
 
