@@ -51,7 +51,9 @@ class Request(Table):
         system = platform.mac_ver()[0]
         chip = mx.device_info(getattr(mx, self.device)).get("device_name")
         versions = [mx.__version__, _source_digest()]  # type: ignore[attr-defined]
-        inputs = json.dumps([self.to_json(), machine, system, chip, versions])
+        # With this set, MLX fuses no loops, so other code is verified and timed.
+        is_eager = "MLX_DISABLE_COMPILE" in os.environ
+        inputs = json.dumps([self.to_json(), machine, system, chip, versions, is_eager])
         return f"v{hashlib.sha256(inputs.encode()).hexdigest()[:24]}"
 
 

@@ -111,6 +111,14 @@ def test_whatever_went_into_an_entry_is_in_its_key(entry, no_builds, monkeypatch
             cached_variant(SPEC, "mlx")
 
 
+def test_a_run_without_compilation_speaks_for_no_other(entry, no_builds, monkeypatch):
+    cached_variant(SPEC, "mlx")
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "0")  # MLX takes any value for yes.
+    cache._load.cache_clear()
+    with pytest.raises(Missed):
+        cached_variant(SPEC, "mlx")
+
+
 def test_a_changed_template_is_an_upgrade(tmp_path, monkeypatch):
     monkeypatch.setattr(entries, "TEMPLATES", tmp_path)
     digests = set()
