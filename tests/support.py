@@ -1,6 +1,7 @@
 """Specs and helpers that the tests share."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -18,6 +19,16 @@ ROOT = Path(__file__).parent.parent
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 DYNAMIC = {**YARN, "rope_type": "dynamic"}
+# A real timing may go either way. conftest.py settles it, but not in other processes.
+FUSING_WINS = """\
+import ropegen.cache
+ropegen.cache.slower_phases = lambda spec, **form: {}
+"""
+WINNING_CLI = [
+    sys.executable,
+    "-c",
+    FUSING_WINS + "import ropegen.cli; ropegen.cli.main()",
+]
 
 SPECS = {
     "plain": {"head_dim": 16, "max_len": 1024},

@@ -17,7 +17,7 @@ from patching_support import (
     operations,
     patched,
 )
-from support import ROOT, draw, render
+from support import FUSING_WINS, ROOT, draw, render
 from tiny_lm import LONGROPE, logits, tiny_model
 
 import ropegen
@@ -263,7 +263,7 @@ print(mx.get_peak_memory())
 def test_a_warm_patch_needs_no_compiler_and_no_weight(tmp_path, monkeypatch):
     monkeypatch.setenv("ROPEGEN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests' / 'patching'}")
-    command = [sys.executable, "-c", WARM_PATCH]
+    command = [sys.executable, "-c", FUSING_WINS + WARM_PATCH]
     subprocess.run(command, check=True, capture_output=True)
     # With no programs, and no loops that MLX compiled earlier.
     monkeypatch.setenv("PATH", "")

@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from serving import serving
+from support import WINNING_CLI
 from tiny_models import (
     GEMMA,
     LLAMA,
@@ -170,7 +171,7 @@ def test_what_add_build_and_bench_advise():
     Path("generated/model.metal").unlink()
     shell(quoted(shell("ropegen build --check", 1).stderr, "ropegen build"))
     shell("ropegen build --check")
-    timed = shell("ropegen bench --model model --rounds 6").stdout
+    timed = shell(f"{shlex.join(WINNING_CLI)} bench --model model --rounds 6").stdout
     assert "--fix" in shell(quoted(timed, "ropegen audit"), 1).stdout
 
 

@@ -12,16 +12,11 @@ import mlx_lm
 import numpy as np
 import pytest
 from serving import serving
+from support import WINNING_CLI
 
 from ropegen.cache import best_backend
 
-# A real timing may go either way, and these tests are about what gets fused.
-WINNING = """\
-import ropegen.cache, ropegen.cli
-ropegen.cache.slower_phases = lambda spec, **form: {}
-ropegen.cli.main()
-"""
-RUN = [sys.executable, "-c", WINNING, "run"]
+RUN = [*WINNING_CLI, "run"]
 STOCK = [sys.executable, "-m", "mlx_lm"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -225,7 +220,7 @@ def test_lora_gives_the_published_models_losses_and_fuses(tmp_path, folders):
     assert len(expected) == 5 and expected[-1] < expected[0] - 0.1
     assert got == pytest.approx(expected, abs=0.01)
     finish(*RUN, "mlx_lm.fuse", *resaved, "--save-path", "fused")
-    finish(*RUN[:-1], "audit", "fused", "--library", "mlx_lm")
+    finish(*WINNING_CLI, "audit", "fused", "--library", "mlx_lm")
     shutil.rmtree("fused")
 
 
@@ -236,5 +231,5 @@ def test_convert_saves_the_added_keys(library, folders):
     finish(
         *RUN, f"{library}.convert", "--hf-path", folders[1], "--mlx-path", "converted"
     )
-    finish(*RUN[:-1], "audit", "converted", "--library", library)
+    finish(*WINNING_CLI, "audit", "converted", "--library", library)
     shutil.rmtree("converted")
